@@ -1,0 +1,27 @@
+"""Markdown tables that read well in a terminal too, in which users' text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+ACTIVE = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def literal(text: str) -> str:
+    return ACTIVE.sub(r"\\\g<0>", CONTROL.sub(lambda match: "⏎" if match[0] == "\n" else " ", text))
+
+
+def printable(text: str) -> str:
+    """A model's output must not drive the terminal."""
+    return CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else "\ufffd", text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else literal(str(cell)) for cell in row] for row in rows]
+    if not cells:
+        return "None."
+    header = list(map(literal, header))
+    widths = [min(40, max(3, *map(len, column))) for column in zip(header, *cells, strict=True)]
+    lines = [header, ["-" * width for width in widths], *cells]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
