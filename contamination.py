@@ -1,0 +1,68 @@
+"""Finds evaluation items in training text, by 13 words in a row."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import sources
+from documents import TABLES, read_lines, read_records, suffix_of
+from errors import UserError
+from ngrams import ngram_hashes
+
+OVERLAP = 13
+COLUMNS = ("question", "text", "query", "prompt", "context", "goal", "ctx", "instruction")
+
+
+@dataclass
+class Index:
+    names: list[str]  # file:line of each item
+    hashes: np.ndarray  # sorted
+    items: np.ndarray  # the item that each hash is from
+
+
+def index_of(texts: Sequence[str], names: list[str]) -> Index:
+    hashes, items = ngram_hashes(texts, OVERLAP)
+    order = np.argsort(hashes, kind="stable")
+    return Index(names, hashes[order], items[order])
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.encode(errors="ignore").decode()
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
+@cache
+def load_index(paths: tuple[str, ...]) -> Index:
+    """An item is a record, with its question first, or a line of a text file."""
+    items: dict[str, str] = {}
+    for file in sources.find(paths, quiet=True):
+        if suffix_of(file.path) not in TABLES:
+            items |= {f"{file.name}:{number}": line for number, line in enumerate(read_lines(file.path), 1)}
+            continue
+        for line, record in read_records(file.path, COLUMNS):
+            ordered = sorted(record, key=lambda key: key not in COLUMNS)
+            items[f"{file.name}:{line}"] = " ".join(strings_in([record[key] for key in ordered if key]))
+    if not items:
+        raise UserError(f"{', '.join(paths)} holds no evaluation items. Check --decontaminate.")
+    return index_of(list(items.values()), list(items))
+
+
+def overlaps(index: Index, texts: Sequence[str]) -> dict[int, set[int]]:
+    """For each text that has any, the items found in it."""
+    hashes, owners = ngram_hashes(texts, OVERLAP)
+    # Nearly all n-grams miss, and a table of low bits turns them away faster than a search does.
+    possible = np.zeros(1 << 22, bool)
+    possible[index.hashes % len(possible)] = True
+    candidates = possible[hashes % len(possible)]
+    hashes, owners = hashes[candidates], owners[candidates]
+    first, last = np.searchsorted(index.hashes, hashes), np.searchsorted(index.hashes, hashes, "right")
+    found: dict[int, set[int]] = {}
+    for hit in np.flatnonzero(last > first):
+        found.setdefault(int(owners[hit]), set()).update(index.items[first[hit] : last[hit]].tolist())
+    return found

@@ -1,0 +1,120 @@
+"""Exact duplicates, near duplicates (MinHash with LSH) and repeated paragraphs."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cleaning import FENCED
+from ngrams import BASE, ngram_hashes
+
+SIGNATURE = 128
+SHINGLE = 5
+EMPTY = np.iinfo(np.uint64).max
+PROBES = np.random.RandomState(0).rand(SIGNATURE, SIGNATURE).argsort(axis=1)  # RandomState never changes
+RELATED = 0.5  # documents this alike are both kept, but neither goes into validation
+MIN_PARAGRAPH_BYTES = 150
+ROWS_AT_ONCE = 1 << 16
+
+
+def text_hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def signatures(texts: Sequence[str]) -> np.ndarray:
+    """One-permutation MinHash, [texts, 128]: a shingle's hash picks a bin, and each bin keeps its least."""
+    hashes, owners = ngram_hashes(texts, SHINGLE)
+    bins = np.full((len(texts), SIGNATURE), EMPTY, np.uint64)
+    np.minimum.at(bins.reshape(-1), owners * SIGNATURE + (hashes % SIGNATURE).astype(np.int64), hashes)
+    for row in np.flatnonzero((bins == EMPTY).all(axis=1)).tolist():  # too short for a shingle: equal only to itself
+        bins[row] = np.frombuffer(hashlib.shake_128(texts[row].encode()).digest(8 * SIGNATURE), np.uint64)
+    # An empty bin borrows from the first filled one in its own random order, the same for every text.
+    filled, (rows, columns) = bins.copy(), np.nonzero(bins == EMPTY)
+    for attempt in PROBES.T:
+        if not len(rows):
+            break
+        filled[rows, columns] = found = bins[rows, attempt[columns]]
+        rows, columns = rows[found == EMPTY], columns[found == EMPTY]
+    return (filled >> 8).astype(np.uint16)  # 16 bits agree by chance once in 65,536
+
+
+def first_copies(hashes: np.ndarray) -> np.ndarray:
+    """For each hash, the index of its first occurrence."""
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE))
+
+
+def similar_pairs(table: np.ndarray, rows: np.ndarray, threshold: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields (later, earlier, agreement) for rows that share an LSH band. `table` may be on disk."""
+    from datasketch import MinHashLSH
+
+    lsh = MinHashLSH(threshold, SIGNATURE, weights=(0.05, 0.95))  # a false candidate costs only its check
+    multipliers = np.cumprod(np.full(lsh.r, BASE, np.uint64))
+    for start, end in lsh.hashranges:
+        keys = np.concatenate([table[part, start:end] @ multipliers for part in chunks(rows)])
+        order = np.argsort(keys, kind="stable")
+        keys, ranked = keys[order], rows[order]
+        shared = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+        # Each is paired with its bucket's first and its neighbour, not with all: buckets can be huge.
+        for part in chunks(shared):
+            for partner in (np.searchsorted(keys, keys[part]), part - 1):
+                later, earlier = ranked[part], ranked[partner]
+                yield later, earlier, (table[later] == table[earlier]).mean(axis=1)
+
+
+def near_duplicates(table: np.ndarray, rows: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of the table: the kept row that it copies (itself if kept), and whether it has relatives.
+
+    A row goes only if it resembles one that stays, so a chain of small edits cannot remove unlike texts.
+    """
+    original, related = np.arange(len(table)), np.zeros(len(table), bool)
+    close, alike = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for later, earlier, agreement in similar_pairs(table, rows, threshold):
+        pairs = later * len(table) + earlier
+        close.append(pairs[agreement >= threshold])
+        alike.append(pairs[agreement >= min(RELATED, threshold)])
+    for part in chunks(np.unique(np.concatenate(close))):
+        for pair in part.tolist():
+            row, other = divmod(pair, len(table))
+            keeper = original[other]
+            if original[row] == row and (keeper == other or (table[row] == table[keeper]).mean() >= threshold):
+                original[row] = keeper
+    ends = original[np.stack(np.divmod(np.concatenate(alike), len(table)))]
+    related[ends[:, ends[0] != ends[1]]] = True
+    return original, related
+
+
+def paragraphs(text: str) -> list[tuple[int, int]]:
+    """Spans of the paragraphs that may be removed as repeats: long, and neither fenced nor indented."""
+    separator = "\n\n" if "\n\n" in text else "\n"
+    fences = [match.span() for match in FENCED.finditer(text)] if "```" in text or "~~~" in text else []
+    spans, start, fence = [], 0, 0
+    for paragraph in text.split(separator):
+        end = start + len(paragraph)
+        while fence < len(fences) and fences[fence][1] <= start:
+            fence += 1
+        free = fence == len(fences) or end <= fences[fence][0]
+        long = len(paragraph[:MIN_PARAGRAPH_BYTES].encode()) >= MIN_PARAGRAPH_BYTES
+        if free and long and not paragraph.startswith(("  ", "\t", ">>>", "|", "$$")):
+            spans.append((start, end))
+        start = end + len(separator)
+    return spans
+
+
+def without(text: str, spans: list[tuple[int, int]]) -> str:
+    starts, ends = [0, *(end for _, end in spans)], [*(start for start, _ in spans), len(text)]
+    pieces = [text[start:end].lstrip("\n") for start, end in zip(starts, ends, strict=True)]
+    return "".join(pieces).rstrip() if spans else text
+
+
+def repeats(hashes: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """Marks each live hash that an earlier live one equals. It sorts a slice of the hash range at a time."""
+    repeated, slices = np.zeros(len(hashes), bool), 1 + len(hashes) // 50_000_000
+    for part in range(slices):
+        chosen = np.flatnonzero(live & (hashes.view(np.uint16)[::4] % slices == part))
+        repeated[chosen] = first_copies(hashes[chosen]) != np.arange(len(chosen))
+    return repeated

@@ -1,0 +1,176 @@
+"""Counts what each stage of prepare.py did, and writes it up as report.md."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import batches
+import contamination
+import privacy
+from config.settings import Prepare
+from documents import Document
+from errors import UserError
+from markup import literal, table
+from shards import Stream
+
+EXAMPLES = 2  # for each rule and source
+
+
+@dataclass
+class Tally:
+    # Keyed by source, stage ("in", "cleaning", a rule, "train" or "val"), language and unit.
+    counts: Counter[tuple[str, str, str, str]] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+    masked: Counter[str] = field(default_factory=Counter)
+    found: Counter[str] = field(default_factory=Counter)
+    examples: dict[tuple[str, str], list[tuple[str, str]]] = field(default_factory=dict)
+    bad: dict[str, tuple[int, list[tuple[int, str]]]] = field(default_factory=dict)
+    clusters: list[tuple[int, list[str]]] = field(default_factory=list)
+
+    def count(self, document: Document, stage: str, **amounts: int) -> None:
+        for unit, amount in amounts.items():
+            self.counts[document.source, stage, document.lang, unit] += amount
+
+    def read(self, document: Document, cleaned: list[str]) -> None:
+        size = len(document.text.encode())
+        self.count(document, "in", documents=1, bytes=size)
+        self.count(
+            document,
+            "cleaning",
+            documents=1 - len(cleaned),
+            bytes=size - sum(len(p.encode()) for p in cleaned),
+        )
+
+    def drop(self, rule: str, document: Document, origin: str) -> None:
+        self.shorten(rule, document, "", origin, document.text)
+
+    def shorten(self, rule: str, document: Document, rest: str, origin: str, example: str) -> None:
+        self.count(document, rule, documents=not rest, bytes=len(document.text.encode()) - len(rest.encode()))
+        shown = self.examples.setdefault((rule, document.source), [])
+        if len(shown) < EXAMPLES:  # masked before it is cut, or half a value would get through
+            shown.append((origin, privacy.mask(example[:2000])[:200]))
+
+    def keep(self, document: Document, split: str, tokens: int) -> None:
+        text = document.text
+        self.count(document, split, documents=1, bytes=len(text.encode()), characters=len(text), tokens=tokens)
+        self.lengths[tokens.bit_length() // 2] += 1
+
+    def add(self, other: "Tally") -> None:
+        for name in ("counts", "lengths", "masked", "found"):
+            getattr(self, name).update(getattr(other, name))
+        for key, shown in other.examples.items():
+            self.examples[key] = (self.examples.get(key, []) + shown)[:EXAMPLES]
+
+    def total(self, unit: str, stages: Sequence[str], source: str | None = None, lang: str | None = None) -> int:
+        return sum(
+            amount
+            for key, amount in self.counts.items()
+            if key[3] == unit and key[1] in stages and source in (None, key[0]) and lang in (None, key[2])
+        )
+
+    def names(self, part: int) -> list[str]:
+        return list(dict.fromkeys(key[part] for key in self.counts))
+
+    def rules(self) -> list[str]:
+        return [stage for stage in self.names(1) if stage not in ("in", "train", "val")]
+
+    def reasons(self) -> str:
+        dropped = [f"{self.total('documents', [rule])} by {rule}" for rule in self.rules() if rule != "cleaning"]
+        return f"of {self.total('documents', ['in'])} read, " + (", ".join(dropped) or "none had text")
+
+
+KEPT = ("train", "val")
+
+
+def in_and_out(tally: Tally, source: str | None) -> list[Any]:
+    read, kept = tally.total("bytes", ["in"], source), tally.total("bytes", KEPT, source)
+    documents = tally.total("documents", ["in"], source), tally.total("documents", KEPT, source)
+    tokens = (
+        estimated_tokens(tally, read, source),
+        *(tally.total("tokens", [split], source) for split in KEPT),
+    )
+    return [source or "all", *documents, read, kept, f"{kept / max(1, read):.1%}", *tokens]
+
+
+def estimated_tokens(tally: Tally, size: int, source: str | None) -> int:
+    source = source if tally.total("bytes", KEPT, source) else None
+    return round(size * tally.total("tokens", KEPT, source) / max(1, tally.total("bytes", KEPT, source)))
+
+
+def rule_rows(tally: Tally) -> Iterable[list[Any]]:
+    for source in [None, *tally.names(0)]:
+        for rule in tally.rules():
+            documents, size = tally.total("documents", [rule], source), tally.total("bytes", [rule], source)
+            if documents or size:
+                share = f"{size / max(1, tally.total('bytes', ['in'], source)):.1%}"
+                yield [source or "all", rule, documents, size, share, estimated_tokens(tally, size, source)]
+
+
+def language_rows(tally: Tally) -> Iterable[list[Any]]:
+    for lang in sorted(filter(None, tally.names(2)), key=lambda lang: -tally.total("tokens", KEPT, lang=lang)):
+        documents, tokens, characters, size = (
+            tally.total(unit, KEPT, lang=lang) for unit in ("documents", "tokens", "characters", "bytes")
+        )
+        ratios = [f"{amount / (tokens - documents):.2f}" if tokens else "" for amount in (characters, size)]
+        share = f"{tokens / max(1, tally.total('tokens', KEPT)):.1%}"
+        yield [lang, documents, tally.total("documents", ["language"], lang=lang), tokens, share, *ratios]
+
+
+def plan_text(settings: Prepare, streams: dict[str, Stream]) -> str:
+    try:
+        phases = batches.plan(settings, settings.seed, streams)
+    except UserError as error:
+        return f"train.py would refuse these settings: {literal(str(error))}"
+    epochs, taken = batches.epochs_by_source(phases, streams), batches.tokens_by_stream(phases)
+    rows = []
+    for source in dict.fromkeys(name.split("/")[0] for name in streams):
+        tokens = sum(count for name, count in taken.items() if name.startswith(f"{source}/"))
+        note = "over max_epochs" if epochs.get(source, 0) > settings.max_epochs else ""
+        rows.append([source, f"{tokens / sum(taken.values()):.1%}", tokens, f"{epochs.get(source, 0):.2f}", note])
+    return table(["source", "share", "tokens read", "epochs", ""], rows)
+
+
+def contamination_text(tally: Tally, settings: Prepare) -> str:
+    index = contamination.load_index(tuple(settings.decontaminate))
+    short = len(index.names) - len(set(index.items.tolist()))
+    return (
+        f"{len(tally.found):,} of {len(index.names):,} items were found, and the documents that held them dropped. "
+        f"{short:,} items have fewer than {contamination.OVERLAP} words and cannot be found.\n\n"
+    ) + table(["item", "documents"], sorted(tally.found.items()))
+
+
+def write(tally: Tally, settings: Prepare, streams: dict[str, Stream]) -> tuple[str, str]:
+    """A summary for the terminal, and the whole report."""
+    overview = table(
+        ["source", "documents in", "out", "bytes in", "out", "kept", "tokens in (est.)", "train", "val"],
+        [in_and_out(tally, source) for source in [*tally.names(0), None]],
+    )
+    if unchecked := [source for source in tally.names(0) if not tally.total("tokens", ["val"], source)]:
+        overview += f"\n\nNo validation text, as no document could be spared: {literal(', '.join(unchecked))}."
+    lengths = [[f"{4**size // 2:,} to {2 * 4**size - 1:,}", count] for size, count in sorted(tally.lengths.items())]
+    bad = [[name, count, line, reason] for name, (count, lines) in tally.bad.items() for line, reason in lines]
+    examples = [[*key, *example] for key, shown in sorted(tally.examples.items()) for example in shown]
+    sections = {
+        "Sources": overview,
+        "The training plan": "" if settings.preview else plan_text(settings, streams),
+        "Removed, by stage": "Splitting long texts makes the documents of `cleaning` negative. Tokens in and "
+        "tokens removed are estimated from the source's bytes per token.\n\n"
+        + table(["source", "stage", "documents", "bytes", "share", "tokens (est.)"], rule_rows(tally)),
+        "Languages and tokenizer compression": table(
+            ["language", "documents", "dropped", "tokens", "share", "characters/token", "bytes/token"],
+            language_rows(tally),
+        ),
+        "Lengths": table(["tokens", "documents"], lengths),
+        "Personal data masked": table(["kind", "values"], sorted(tally.masked.items())),
+        "Largest duplicate clusters": table(
+            ["copies", "kept", "dropped, such as"],
+            [[size, kept, ", ".join(rest)] for size, (kept, *rest) in tally.clusters],
+        ),
+        "Evaluation items in the text": contamination_text(tally, settings) if settings.decontaminate else "",
+        "Bad records skipped (the first 100 of each file)": table(["file", "bad in file", "line", "reason"], bad),
+        "Examples of what was dropped": table(["rule", "source", "from", "text"], examples),
+    }
+    title = "# Data preview: the start of each source" if settings.preview else "# Data report"
+    body = "".join(f"\n\n## {heading}\n\n{text}" for heading, text in sections.items() if text)
+    return overview, f"{title}{body}\n"

@@ -1,0 +1,168 @@
+"""The prepared folder's format: token shards and their manifest, written and read."""
+
+import glob
+import hashlib
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tokenizer as tokenizing
+from errors import UserError
+from files import digest, read_json
+from tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+LLM_C_MAGIC = (20240520, 20240801)
+
+
+def dtype_for(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 65_536 else "<u4"
+
+
+class ShardWriter:
+    """Appends one stream's tokens to numbered files.
+
+    A file's name ends in its hash, so a run whose data is replaced under it stops instead of reading on.
+    """
+
+    def __init__(self, folder: Path, stream: str, limit: int) -> None:
+        self.folder, self.stem, self.limit = folder, stream.replace("/", "."), limit
+        self.open = folder / f"{self.stem}.open"
+        self.shards: list[dict[str, Any]] = []
+        self.count, self.hash = 0, hashlib.sha256()
+
+    def write(self, tokens: np.ndarray) -> None:
+        while len(tokens):
+            head, tokens = np.split(tokens, [self.limit - self.count])
+            with open(self.open, "ab") as file:
+                file.write(head.data)
+            self.hash.update(head.data)
+            self.count += len(head)
+            if self.count == self.limit:
+                self.close()
+
+    def close(self) -> list[dict[str, Any]]:
+        if self.count:
+            name = f"{self.stem}.{len(self.shards):05}.{self.hash.hexdigest()[:8]}.bin"
+            self.open.rename(self.folder / name)
+            entry = {
+                "file": f"{self.folder.name}/{name}",
+                "tokens": self.count,
+                "sha256": self.hash.hexdigest(),
+            }
+            self.shards.append(entry)
+            self.count, self.hash = 0, hashlib.sha256()
+        return self.shards
+
+
+@lru_cache(maxsize=128)  # each map holds a file open, and macOS allows 256
+def mapped(path: Path, dtype: str) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+@dataclass
+class Stream:
+    """Shards read as one circular array of tokens."""
+
+    files: list[Path]
+    sizes: list[int]
+    dtype: str
+    id: str  # changes when the tokens do
+    skip: int = 0  # tokens at the start of the first file that belong to another stream
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return list(accumulate(self.sizes, initial=0))
+
+    @property
+    def tokens(self) -> int:
+        return self.starts[-1]
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The shard, and the offset within the stream's part of it."""
+        shard = bisect_right(self.starts, position % self.tokens) - 1
+        return shard, position % self.tokens - self.starts[shard]
+
+    def read(self, position: int, count: int) -> np.ndarray:
+        shard, offset = self.locate(position)
+        first, size = offset + (0 if shard else self.skip), min(count, self.sizes[shard] - offset)
+        tokens = mapped(self.files[shard], self.dtype)[first : first + size]
+        return tokens if size == count else np.concatenate([tokens, self.read(position + size, count - size)])
+
+
+@dataclass
+class Data:
+    tokenizer: Tokenizer
+    train: dict[str, Stream]
+    val: dict[str, Stream]
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / "manifest.json")
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{folder / 'manifest.json'} has format version {version}, and this onebee reads {FORMAT_VERSION}. "
+            "Update onebee, or name a folder that prepare.py made."
+        )
+    return manifest
+
+
+def streams_in(folder: Path, manifest: dict[str, Any], split: str) -> dict[str, Stream]:
+    streams = {}
+    for name, shards in manifest[split].items():
+        files, sizes = [folder / shard["file"] for shard in shards], [shard["tokens"] for shard in shards]
+        for file, size in zip(files, sizes, strict=True):
+            if not file.is_file() or file.stat().st_size != size * np.dtype(manifest["dtype"]).itemsize:
+                raise UserError(f"{file} is missing or has the wrong size. Copy it again, or rerun prepare.py.")
+        streams[name] = Stream(files, sizes, manifest["dtype"], digest([shard["sha256"] for shard in shards])[:16])
+    return streams
+
+
+def open_prepared(folder: Path) -> Data:
+    manifest, tokenizer = read_manifest(folder), tokenizing.load(folder)
+    if tokenizer.fingerprint != manifest["tokenizer"]:
+        raise UserError(
+            f"{folder / 'tokenizer.json'} is not the tokenizer that made these shards. "
+            "Put the original back, or rerun prepare.py."
+        )
+    return Data(tokenizer, streams_in(folder, manifest, "train"), streams_in(folder, manifest, "val"))
+
+
+def open_headerless(pattern: str, tokenizer: Tokenizer, val_share: float) -> Data:
+    """Shards made elsewhere, as one source. The end of the last one is held out for validation."""
+    files, dtype = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))], dtype_for(tokenizer)
+    if not files:
+        raise UserError(f"no file matches {pattern}. Check the path.")
+    sizes, probes = [], hashlib.sha256()
+    for file in files:
+        size, rest = divmod(file.stat().st_size, np.dtype(dtype).itemsize)
+        if rest or size < 2:
+            raise UserError(f"{file} is not a whole number of {np.dtype(dtype).name} tokens. Copy it again.")
+        tokens = mapped(file, dtype)
+        if tokens[:2].tobytes()[:4] in [magic.to_bytes(4, "little") for magic in LLM_C_MAGIC]:
+            raise UserError(f"{file} begins with llm.c's header. Remove its first 1,024 bytes.")
+        probe = np.concatenate([tokens[start : start + 4096] for start in range(0, size, max(4096, size // 8))])
+        check_ids(probe, tokenizer, str(file))
+        if len(probe) > 1000 and dtype == "<u2" and not probe[: min(size, 4096)][1::2].any():
+            raise UserError(f"{file} holds uint32, but a vocabulary of this size means uint16. Convert it.")
+        probes.update(probe.data)
+        sizes.append(size)
+    held = min(max(int(sum(sizes) * val_share), min(50_000, sum(sizes) // 20)), sizes[-1] // 2) if val_share else 0
+    identity = digest([sizes, held, probes.hexdigest()])[:16]
+    train = Stream(files, [*sizes[:-1], sizes[-1] - held], dtype, identity)
+    val = Stream(files[-1:], [held], dtype, identity, skip=sizes[-1] - held)
+    return Data(tokenizer, {"shards/all": train}, {"shards/all": val} if held else {})
+
+
+def check_ids(tokens: np.ndarray, tokenizer: Tokenizer, where: str) -> None:
+    if tokens.size and tokens.max() >= tokenizer.size:
+        raise UserError(
+            f"{where} holds token id {tokens.max()}, and the tokenizer has only {tokenizer.size:,} tokens. "
+            "Give the tokenizer that made the shards."
+        )

@@ -1,0 +1,84 @@
+import random
+import re
+
+import numpy as np
+import pytest
+from datasketch import MinHash
+from helpers import CHINESE, ENGLISH, words
+
+import contamination
+import dedup
+from ngrams import ngram_hashes
+
+
+def shingles(text):
+    units = re.findall(r"[\u4e00-\u9fff]|[a-z0-9]+", text.lower())
+    return {" ".join(units[i : i + 5]) for i in range(len(units) - 4)}
+
+
+def jaccard(a, b):
+    a, b = shingles(a), shingles(b)
+    return len(a & b) / len(a | b)
+
+
+def planted(kind, similarity, count, rng):
+    for _ in range(count):
+        units = words(kind, rng.choice([80, 300, 1500]), rng)
+        changed = round((len(units) - 4) * (1 - similarity) / (1 + similarity))
+        yield "".join(units), "".join(units[:-changed] + words(kind, changed, rng))
+
+
+def originals(texts):
+    return dedup.near_duplicates(dedup.signatures(texts), np.arange(len(texts)), 0.8)
+
+
+def test_vectorised_shingles_are_the_plain_ones():
+    texts = [ENGLISH, "", CHINESE[0], "mixed中文and English的Text 42 again", ENGLISH.upper()]
+    hashes, owners = ngram_hashes(texts, 5)
+    sets = [set(hashes[owners == row].tolist()) for row in range(len(texts))]
+    assert list(map(len, sets)) == [len(shingles(text)) for text in texts] and sets[0] == sets[4]
+
+
+@pytest.mark.parametrize("kind", ["zh", "en", "code"])
+@pytest.mark.parametrize(("similarity", "least", "most"), [(0.9, 0.99, 1), (0.6, 0, 0.01)])
+def test_planted_pairs_against_exact_jaccard(kind, similarity, least, most):
+    pairs = list(planted(kind, similarity, 200, random.Random(0)))
+    assert all(abs(jaccard(*pair) - similarity) < 0.015 for pair in pairs)
+    original, _ = originals([text for pair in pairs for text in pair])
+    assert least <= (original[1::2] == np.arange(0, 400, 2)).mean() <= most
+    assert (original[::2] == np.arange(0, 400, 2)).all()
+
+
+def test_the_estimate_is_as_good_as_datasketchs():
+    ours, theirs = [], []
+    for pair in planted("en", 0.7, 150, random.Random(1)):
+        first, second = dedup.signatures(pair)
+        sketches = MinHash.bulk([[shingle.encode() for shingle in shingles(text)] for text in pair], num_perm=128)
+        ours.append((first == second).mean() - jaccard(*pair))
+        theirs.append(sketches[0].jaccard(sketches[1]) - jaccard(*pair))
+    assert abs(np.mean(ours)) < 0.01 and np.std(ours) < 1.25 * np.std(theirs)
+
+
+def test_a_chain_of_edits_does_not_remove_unlike_texts():
+    units = words("en", 3000, random.Random(2))
+    texts = ["".join(units[start : start + 1000]) for start in range(0, 2000, 40)]
+    original, related = originals(texts)
+    assert min(jaccard(text, texts[kept]) for text, kept in zip(texts, original, strict=True)) > 0.68
+    assert related[np.unique(original)].mean() > 0.7
+
+
+def test_short_texts_do_not_match_each_other():
+    original, related = originals(["", "!!!", "hi", "你好", "one two", "???"])
+    assert original.tolist() == list(range(6)) and not related.any()
+
+
+def test_only_free_standing_paragraphs_can_be_removed():
+    text = f"Title\n\n{ENGLISH}\n\n```\ncode\n\n{ENGLISH}\n\n```\n\n    {ENGLISH}\n\nEnd"
+    assert dedup.without(text, dedup.paragraphs(text)) == text.replace(f"{ENGLISH}\n\n", "", 1)
+
+
+def test_contamination_needs_thirteen_words_in_either_language():
+    index = contamination.index_of([ENGLISH, CHINESE[0]], ["en", "zh"])
+    english, chinese = ENGLISH.upper().split(), re.findall(r"[\u4e00-\u9fff]", CHINESE[0])
+    texts = [" ".join(english[3:16]), " ".join(english[3:15]), "，".join(chinese[5:18]), "".join(chinese[5:17])]
+    assert contamination.overlaps(index, texts) == {0: {0}, 2: {1}}

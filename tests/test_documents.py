@@ -1,0 +1,86 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+import documents
+from config.settings import Reading
+from errors import UserError
+
+TEXTS = ['第一篇，"quoted"; and\nbroken', "second\u2028one", "third"]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+QUOTED = ['"' + text.replace('"', '""') + '"' for text in TEXTS]
+FILES = {
+    "plain.jsonl": LINES.encode(),
+    "NOTEPAD.JSONL": ("\ufeff\n" + LINES.replace("\n", "\n\n").replace('"text"', '"Text"'))
+    .replace("\n", "\r\n")
+    .encode(),
+    "lines.json.gz": gzip.compress(LINES.encode()),
+    "frames.jsonl.zst": b"".join(zstandard.compress(line + b"\n") for line in LINES.encode().split(b"\n")),
+    "array.json": json.dumps([{"content": text} for text in TEXTS], indent=2).encode(),
+    "comma.csv": "".join(f"{row}\n" for row in ["id,text", *(f"1,{cell}" for cell in QUOTED)]).encode(),
+    "excel.csv": "\n".join(["\ufeffMy export;", "", "Id;TEXT ", *(f"1;{cell}" for cell in QUOTED), ";"])
+    .replace("\n", "\r\n")
+    .encode(),
+    "tabs.tsv": "\n".join(["text\tid", *(f"{cell}\t1" for cell in QUOTED)]).encode(),
+}
+
+
+def read(path, bad=None, **options):
+    return [document.text for _, _, document in documents.read_documents(str(path), "s", Reading(**options), bad)]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_same_documents(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert read(tmp_path / name) == TEXTS
+
+
+def test_parquet_with_a_named_field(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"body": TEXTS}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", text_field=["body"]) == TEXTS
+
+
+def test_gbk_is_named_with_its_remedy(tmp_path):
+    (tmp_path / "old.txt").write_bytes("中文的旧文件".encode("gbk"))
+    with pytest.raises(UserError, match="old.txt.*--encoding gb18030"):
+        read(tmp_path / "old.txt")
+    assert read(tmp_path / "old.txt", encoding="gb18030") == ["中文的旧文件"]
+
+
+@pytest.mark.parametrize("name", ["lines.json.gz", "frames.jsonl.zst", "array.json"])
+def test_a_file_cut_short_is_refused(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name][:-12])
+    with pytest.raises(UserError, match=name):
+        read(tmp_path / name, [])
+
+
+def test_a_few_bad_records_are_listed_and_many_stop_the_run(tmp_path):
+    path, bad = tmp_path / "a.jsonl", []
+    path.write_text(LINES + '{"text": \n{"other": 1}\n', encoding="utf-8")
+    assert read(path, bad) == TEXTS and [line for line, _ in bad] == [4, 5]
+    with pytest.raises(UserError, match="line 4"):
+        read(path)
+    path.write_text(LINES + '{"body": "x"}\n' * 4, encoding="utf-8")
+    with pytest.raises(UserError, match="4 of 7 records.*--text_field may be: body"):
+        read(path, [])
+
+
+def test_lone_surrogates_go_and_the_url_is_only_hashed(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a\\ud83db", "url": "https://example.com/x"}')
+    ((_, _, document),) = documents.read_documents(str(tmp_path / "a.jsonl"), "s", Reading())
+    assert document.text == "ab" and len(document.url_hash) == 16 and "example" not in str(document)
+
+
+def test_a_huge_text_file_streams_and_a_huge_record_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "TEXT_BLOCK_CHARS", 50)
+    monkeypatch.setattr(documents, "MAX_RECORD_CHARS", 20)
+    (tmp_path / "a.txt").write_text("a line of text\n" * 20)
+    blocks = read(tmp_path / "a.txt")
+    assert len(blocks) == 5 and "".join(blocks) == "a line of text\n" * 20
+    (tmp_path / "a.jsonl").write_bytes(FILES["plain.jsonl"])
+    with pytest.raises(UserError, match="over 20 characters"):
+        read(tmp_path / "a.jsonl")

@@ -1,0 +1,57 @@
+import ast
+from collections import Counter
+
+import pytest
+
+import privacy
+
+ID = "11010519491231002X"  # the worked example of GB 11643
+RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zAb"
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        (
+            "写信给li.ming@corp.cn或Li.Ming@corp.cn，抄送b@corp.cn。",
+            "写信给user1@example.com或user1@example.com，抄送user2@example.com。",
+        ),
+        ("电话13912345678，即+86 139 1234 5678。", "电话13800000001，即+86 138 0000 0001。"),
+        ("座机010-62345678，或（021）62345679", "座机010-65550001，或（021）65550002"),
+        ("Call (415) 867-5309 or +44 20 7946 0958.", "Call (202) 555-0101 or +44 20 7555 0002."),
+        ("13912345678 13712345678", "13800000001 13800000002"),
+        (f"身份证{ID}号", "身份证110101190001010014号"),
+        (f"token ghp_{RANDOM} here", f"token ghp_{'X' * 35}1 here"),
+        (f'"api_key": "{RANDOM}"', f'"api_key": "{"X" * 35}1"'),
+    ],
+)
+def test_stand_ins_are_well_formed_and_consistent(text, masked):
+    assert privacy.mask(text) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "订单号110105194912310021，圆周率3.13912345678，共213912345678元",
+        "On 2024-01-15, ISBN 978-3-16-148410-0, at 192.168.100.1000, in 1914-1918 1939-1945",
+        "icon@2x.png, git@github.com, someone@example.org, the sk-learn-compatible-estimator-interface",
+        "```\nMOD = 19260817013\n```",
+        "password = get_password_from_keyring",
+    ],
+)
+def test_lookalikes_stay(text):
+    assert privacy.mask(text) == text
+
+
+def test_code_keeps_its_syntax_and_numbers():
+    key = f"-----BEGIN PRIVATE KEY-----\\n{RANDOM}\\n{RANDOM[::-1]}\\n-----END PRIVATE KEY-----"
+    code = f'n = 13912345678\ny = x@self.weight\nto = "hi\\nann@corp.com"\nk = "sk-{RANDOM}"\npem = "{key}"\n'
+    counts = Counter()
+    masked = privacy.mask(code, code=True, counts=counts)
+    assert len(ast.parse(masked).body) == 5 and counts == {"email": 1, "key": 3}
+    assert masked.startswith('n = 13912345678\ny = x@self.weight\nto = "hi\\nuser1@example.com"')
+    assert RANDOM not in masked and masked.count("\\n") == 4
+
+
+def test_allow_list():
+    assert privacy.mask("a@My.org b@other.org", allowed=["*@my.org"]) == "a@My.org user1@example.com"

@@ -1,0 +1,66 @@
+import random
+
+import pytest
+import tokenizers
+from helpers import CHINESE, refused, run, sample_documents
+
+import tokenizer as tokenizing
+
+PIECES = [
+    "word",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "中文",
+    "，",
+    "。",
+    "123",
+    "'s",
+    "'",
+    "x²",
+    "é",
+    "e\u0301",
+    "👍",
+    "<|im_end|>",
+    "\0",
+]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_text_comes_back_and_cutting_changes_no_id(data, seed):
+    tokenizer, text = tokenizing.load(data), "".join(random.Random(seed).choices(PIECES, k=4000))
+    ids = tokenizer.encode(text)
+    assert tokenizer.can_cut and ids == tokenizer.backend.encode(text).ids
+    assert [index for piece in tokenizing.cut(text, 1) for index in tokenizer.encode(piece)] == ids
+    assert tokenizer.decode(ids) == text and tokenizer.token_bytes[ids].sum() == len(text.encode())
+
+
+def test_control_tokens_are_inside_the_vocabulary_and_cannot_be_spelled(data):
+    tokenizer = tokenizing.load(data)
+    controls = {tokenizer.backend.token_to_id(token) for token in tokenizing.CONTROL_TOKENS}
+    assert tokenizer.size == 700 and controls == {0, 1, 2, 3}
+    assert not controls & set(tokenizer.encode("".join(tokenizing.CONTROL_TOKENS)))
+
+
+def test_the_sample_is_bounded_and_follows_the_mix():
+    texts = {"a/zh": "".join(CHINESE) * 50, "b/en": "".join(sample_documents()["en"]) * 30}
+    sizes = {name: len(text.encode()) for name, text in texts.items()}
+    rates = tokenizing.sampling_rates(sizes, {"zh": 3, "en": 1}, 1_000_000)
+    drawn = [len("".join(tokenizing.draw(texts[name], rates[name], random.Random(0))).encode()) for name in texts]
+    assert drawn == pytest.approx([750_000, 250_000], rel=0.15)
+    assert max(map(len, tokenizing.bounded("字" * 10_000))) == 24
+
+
+def test_train_and_check_commands(raw, tmp_path, capsys):
+    path = tmp_path / "t.json"
+    run("tokenizer", "train", path, "--input", raw, "--vocab_size", 500)
+    run("tokenizer", "check", path, "--input", raw)
+    printed = capsys.readouterr().out
+    assert all(f"\n{start}" in printed for start in ("zh ", "en ", "code ", "round trip exact"))
+    assert "exists" in refused("tokenizer", "train", path, "--input", raw)
+    lossy = tokenizers.Tokenizer.from_file(str(path))
+    lossy.normalizer = tokenizers.normalizers.NFKC()
+    lossy.save(str(path))
+    assert "does not come back" in refused("tokenizer", "check", path, "--input", raw / "zh.jsonl")
