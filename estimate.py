@@ -1,0 +1,75 @@
+"""What a run will take, worked out without allocating the model."""
+
+from architecture import Shape
+from batches import Phase, epochs_by_source
+from config.settings import Pretrain
+from errors import UserError
+from shards import Stream
+
+# Dense 16-bit TFLOP/s with float32 accumulation, and memory in GB. A name is matched in this order.
+GPUS = {
+    "b200": (2250, 180),
+    "h200": (989, 141),
+    "h100-pcie": (756, 80),
+    "h100-nvl": (835, 94),
+    "h100": (989, 80),
+    "a100-40gb": (312, 40),
+    "a100": (312, 80),
+    "l40s": (362, 48),
+    "4090": (165, 24),
+    "3090": (71, 24),
+    "v100": (125, 32),
+    "t4": (65, 16),
+}
+ASSUMED_MFU = 0.45
+
+
+def gpu_named(name: str) -> str | None:
+    words = name.lower().replace("-", " ").split()
+    return next((gpu for gpu in GPUS if all(part in words for part in gpu.split("-"))), None)
+
+
+def peak_flops(device_name: str) -> float | None:
+    return GPUS[gpu][0] * 1e12 if (gpu := gpu_named(device_name)) else None
+
+
+def checkpoint_bytes(shape: Shape, optimizer: str) -> int:
+    """Weights and first moments for all parameters, and second moments for those under AdamW."""
+    return 4 * (3 * shape.parameters - shape.block_matrices * (optimizer == "muon"))
+
+
+def memory_bytes(shape: Shape, settings: Pretrain, seq_len: int, gpus: int) -> float:
+    """On one GPU, in 16-bit precision."""
+    shards = min(gpus, 8)
+    state = (checkpoint_bytes(shape, settings.optimizer) + 4 * shape.parameters) / shards
+    # 16-bit weights, and when sharded the whole float32 gradients that micro-batches add up in.
+    working = (6 if gpus > 1 else 2) * shape.parameters
+    block = 2 * (4 * shape.width + 3 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
+    per_token = 2 * shape.width * shape.layers + block if settings.activation_checkpointing else block * shape.layers
+    tokens = min(max(settings.micro_batch * settings.seq_len, seq_len), -(-settings.batch_tokens // gpus))
+    head = 4 * min(2**28, tokens * shape.vocab) + 6 * shape.vocab * shape.width
+    return state + working + per_token * tokens + head
+
+
+def dry_run(shape: Shape, phases: list[Phase], streams: dict[str, Stream] | None, settings: Pretrain, kept: int) -> str:
+    if not (gpu := gpu_named(settings.gpu or "h100")):
+        raise UserError(f"--gpu {settings.gpu} is not known. Choose from {', '.join(GPUS)}.")
+    tokens = sum(phase.tokens for phase in phases)
+    flops = sum(phase.tokens * shape.flops_per_token(phase.seq_len) for phase in phases)
+    size, (teraflops, capacity) = checkpoint_bytes(shape, settings.optimizer), GPUS[gpu]
+    memory = memory_bytes(shape, settings, max(phase.seq_len for phase in phases), settings.gpus) / 2**30
+    advice = "; too close: lower --micro_batch or set --activation_checkpointing" * (memory > 0.9 * capacity)
+    hours = flops / (settings.gpus * teraflops * 1e12 * ASSUMED_MFU) / 3600
+    epochs = epochs_by_source(phases, streams) if streams else {}
+    lines = {
+        "parameters": f"{shape.parameters:,}",
+        "tokens": f"{tokens:,}",
+        "FLOPs": f"{6 * shape.parameters * tokens:.3g} as 6·N·D, {flops:.3g} with attention",
+        "steps": ", ".join(f"{p.end - p.start:,} {p.name} ({p.rows} x {p.seq_len} tokens)" for p in phases),
+        "epochs": ", ".join(f"{name} {count:.2f}" for name, count in epochs.items())
+        or "known once the data is prepared",
+        "memory per GPU": f"about {memory:.1f} GiB of {capacity}{advice}",
+        "checkpoints": f"{size / 1e9:.2f} GB each, {kept * size / 1e9:.1f} GB for the {kept} on disk at once",
+        "time": f"about {hours:.1f} hours on {settings.gpus} x {gpu}, assuming {ASSUMED_MFU:.0%} MFU",
+    }
+    return "\n".join(f"{key:<16}{value}" for key, value in lines.items())

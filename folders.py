@@ -1,0 +1,104 @@
+"""The one model format, a Hugging Face folder: finding it from a name, reading it and writing it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+import runs
+import sources
+from architecture import Shape, read_shape, to_config
+from errors import UserError
+from files import read_json, write_json
+from tokenizer import Tokenizer
+
+SHARD_BYTES = 4_000_000_000
+
+
+@dataclass
+class Found:
+    folder: Path
+    shape: Shape
+    record: dict[str, Any]  # how it was trained, if onebee trained it
+
+
+def find(name: str) -> Found:
+    """A run folder stands for its final weights, else for its newest sound checkpoint."""
+    folder = sources.model_folder(name)
+    if (folder / runs.SETTINGS).exists():
+        latest = runs.result_of(folder) or runs.newest_sound(folder)
+        if not latest:
+            raise UserError(f"the run in {folder} has not saved any weights yet. Let it reach a checkpoint.")
+        folder = latest
+    elif runs.is_checkpoint(folder) and (fault := runs.damage(folder)):
+        raise UserError(f"{folder} is damaged: {fault}. Name another checkpoint.")
+    if not (folder / "config.json").exists():
+        raise UserError(f"{name} has no config.json. Name a model, run or checkpoint folder, or a Hub model.")
+    return Found(folder, read_shape(folder), runs.read_record(folder) if (folder / runs.RECORD).exists() else {})
+
+
+def read_weights(found: Found) -> Iterator[tuple[str, Tensor]]:
+    """One tensor at a time, so that a caller may shard or quantise a model that would not fit whole."""
+    folder = found.folder
+    if runs.is_checkpoint(folder):
+        from checkpoint import read_parameters
+
+        yield from read_parameters(folder)
+        return
+    index = folder / "model.safetensors.index.json"
+    for name in sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]:
+        yield from read_safetensors(folder / name)
+
+
+def read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    if not path.exists():
+        raise UserError(f"{path} is missing. Only safetensors weights are read: a pickle can run code.")
+    try:
+        with safe_open(path, "pt") as file:
+            for key in file.offset_keys():
+                yield key, file.get_tensor(key)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Fetch it again.") from None
+
+
+def write_description(folder: Path, shape: Shape, tokenizer: Tokenizer, dtype: str) -> None:
+    """Everything but the weights."""
+    eos, pad = (tokenizer.backend.token_to_id(token) for token in (tokenizer.eos, tokenizer.pad))
+    ids = {"bos_token_id": tokenizer.start, "eos_token_id": eos, "pad_token_id": pad}
+    write_json(folder / "config.json", to_config(shape, dtype) | ids | {"pad_token_id": None})
+    write_json(folder / "generation_config.json", ids | {"eos_token_id": sorted(tokenizer.stop_ids)})
+    tokenizer.save(folder)
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        write_safetensors(folder / f"{len(shards)}.part", held)
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in weights:
+        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > SHARD_BYTES:
+            flush()
+        held[name], total = tensor.cpu().contiguous(), total + tensor.nbytes
+    flush()
+    files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    for number, file in enumerate(files):
+        (folder / f"{number}.part").rename(folder / (file if len(shards) > 1 else "model.safetensors"))
+    if len(shards) > 1:
+        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None

@@ -1,0 +1,117 @@
+"""Muon and AdamW on plain or sharded parameters, and the learning-rate schedule."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from config.settings import Optimization
+from parallel import is_sharded, local
+
+MUON_BATCH_ELEMENTS = 2**25  # per rank at a time; bounds the working memory
+
+
+def rate_at(step: int, steps: int, settings: Optimization, start: float = 0.0) -> float:
+    """The share of the peak rate at step 1..steps. Warm-up rises from `start`. It is never zero."""
+    warmup, decay = round(settings.warmup * steps), round(settings.decay * steps)
+    rate = start + (1 - start) * step / warmup if step < warmup else 1.0
+    if settings.schedule == "cosine" and step > warmup:
+        progress = min(1.0, (step - warmup) / max(1, steps - decay - warmup))
+        rate *= 0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2
+    return rate * min(1.0, (steps - step + 1) / (decay + 1))
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps push the singular values of each matrix in [N, rows, columns] towards 1."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def orthogonalize_sharded(shards: Tensor, rows: int, mesh: Any) -> Tensor:
+    """Each rank holds some rows of every matrix. It trades them for all rows of a few, and trades back."""
+    ranks, (count, own_rows, columns) = mesh.size(), shards.shape
+    each, padded_rows = -(-count // ranks), -(-rows // ranks)
+    outgoing = shards.new_zeros(ranks * each, padded_rows, columns)
+    outgoing[:count, :own_rows] = shards
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=mesh.get_group())
+    mine = incoming.view(ranks, each, padded_rows, columns).transpose(0, 1).flatten(1, 2)
+    mine[:, :rows] = orthogonalize(mine[:, :rows])
+    outgoing = mine.view(each, ranks, padded_rows, columns).transpose(0, 1).reshape_as(outgoing).contiguous()
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=mesh.get_group())
+    return incoming[:count, :own_rows]
+
+
+class Optimizer:
+    """All state exists from the start and is keyed by name, so a checkpoint loads straight into it."""
+
+    def __init__(self, parameters: dict[str, Any], settings: Optimization, dtype: torch.dtype) -> None:
+        self.parameters, self.settings = parameters, settings
+        self.muon_dtype = dtype if dtype == torch.bfloat16 else torch.float32
+        self.muon_groups: dict[torch.Size, list[str]] = {}
+        self.adam_groups: dict[tuple[float, float], list[str]] = {}  # by rate scale and weight decay
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            self.state[f"momentum/{name}"] = torch.zeros_like(parameter)
+            matrix, in_block = parameter.ndim == 2, ".layers." in name
+            if matrix and in_block and settings.optimizer == "muon":
+                self.muon_groups.setdefault(parameter.shape, []).append(name)
+                continue
+            self.state[f"variance/{name}"] = torch.zeros_like(parameter)
+            self.state[f"steps/{name}"] = torch.zeros((), device=parameter.device)
+            scale = settings.embedding_lr_scale if matrix and not in_block else 1.0
+            decay = settings.weight_decay / scale if matrix and scale else 0.0  # all matrices shrink alike
+            self.adam_groups.setdefault((scale, decay), []).append(name)
+
+    def gradients(self) -> list[Tensor]:
+        return [local(parameter.grad) for parameter in self.parameters.values()]
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def slots(self, kind: str, names: list[str]) -> list[Tensor]:
+        if kind in ("weights", "gradients"):
+            return [
+                local(self.parameters[name].grad if kind == "gradients" else self.parameters[name]) for name in names
+            ]
+        return [local(self.state[f"{kind}/{name}"]) for name in names]
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        for (scale, decay), names in self.adam_groups.items():
+            *tensors, steps = (
+                self.slots(kind, names) for kind in ("weights", "gradients", "momentum", "variance", "steps")
+            )
+            options: dict[str, Any] = {
+                "beta1": self.settings.beta1,
+                "beta2": self.settings.beta2,
+                "eps": 1e-8,
+            }
+            options |= {"lr": lr * scale, "weight_decay": decay, "amsgrad": False, "maximize": False}
+            adamw(*tensors, [], steps, fused=True, **options)  # type: ignore[call-arg, arg-type, misc]
+        for shape, names in self.muon_groups.items():
+            first = self.parameters[names[0]]
+            mesh = first.device_mesh["shards"] if is_sharded(first) else None
+            count = max(1, MUON_BATCH_ELEMENTS // shape.numel()) * (mesh.size() if mesh else 1)
+            for start in range(0, len(names), count):
+                self.muon_step(names[start : start + count], shape, mesh, lr)
+
+    def muon_step(self, names: list[str], shape: torch.Size, mesh: Any, lr: float) -> None:
+        weights, gradients, momenta = (self.slots(kind, names) for kind in ("weights", "gradients", "momentum"))
+        torch._foreach_lerp_(momenta, gradients, 1 - self.settings.momentum)
+        torch._foreach_lerp_(gradients, momenta, self.settings.momentum)  # Nesterov's look-ahead
+        stacked = torch.stack(gradients).to(self.muon_dtype)
+        updates = orthogonalize_sharded(stacked, shape[0], mesh) if mesh else orthogonalize(stacked)
+        torch._foreach_mul_(weights, 1 - lr * self.settings.weight_decay)
+        # This factor gives the update AdamW's usual size, so that one rate serves both.
+        torch._foreach_add_(weights, list(updates), alpha=-lr * 0.2 * math.sqrt(max(shape)))

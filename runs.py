@@ -1,0 +1,128 @@
+"""The run folder: what it holds, which checkpoints are sound, and whether a command may resume it."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from errors import UserError
+from files import digest, locked, read_json, write_json
+
+FORMAT_VERSION = 1
+SETTINGS, RECORD, CHECKSUMS = "settings.json", "training.json", "checksums.json"
+RESULTS = ("model", "adapter")
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:07}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """Oldest first. One that is still being written has another name."""
+    return sorted((path for path in run.glob("checkpoints/*") if re.fullmatch(r"step_\d+", path.name)), key=step_of)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / CHECKSUMS).exists() or (folder / ".metadata").exists()
+
+
+def result_of(run: Path) -> Path | None:
+    return next((run / name for name in RESULTS if (run / name).exists()), None)
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def damage(checkpoint: Path) -> str:
+    """What is wrong with it, if anything. torch itself would load flipped bits without a word."""
+    try:
+        saved = read_json(checkpoint / CHECKSUMS)
+        if saved["digest"] != digest(saved["files"]):
+            return f"{CHECKSUMS} has changed"
+        wrong = (name for name, value in saved["files"].items() if checksum(checkpoint / name) != value)
+        return next((f"{name} has changed" for name in wrong), "")
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (UserError, KeyError, TypeError):
+        return f"{CHECKSUMS} is unreadable"
+
+
+def newest_sound(run: Path) -> Path | None:
+    found = checkpoints(run)
+    for checkpoint in reversed(found):
+        if not (fault := damage(checkpoint)):
+            return checkpoint
+        print(f"warning: {checkpoint} is damaged ({fault}); trying the one before")
+    if found:
+        raise UserError(f"every checkpoint in {run} is damaged. Restore one, or start again in a new --out_dir.")
+    return None
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD)
+    if record["format_version"] != FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {record['format_version']}. Update onebee to read it.")
+    return record
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A setting that the earlier release did not have is no difference."""
+    lines = []
+    for key in sorted(before.keys() & now.keys()):
+        old, new = before[key], now[key]
+        if isinstance(old, dict) and isinstance(new, dict):
+            changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+            lines += [f"{key} {name}: {old.get(name)} -> {new.get(name)}" for name in changed]
+        elif old != new:
+            lines.append(f"{key}: {old} -> {new}")
+    return lines
+
+
+def resume_point(run: Path, identity: dict[str, Any], accept_changes: bool) -> Path | None:
+    """The finished model, or the checkpoint to go on from, or None for a new run."""
+    ours = (*RESULTS, "checkpoints", "metrics.jsonl")
+    if not (run / SETTINGS).exists() and (taken := [name for name in ours if (run / name).exists()]):
+        raise UserError(f"{run} holds {taken[0]}, but is not a onebee run. Choose another --out_dir.")
+    finished = result_of(run)
+    if not (point := finished or newest_sound(run)):
+        return None
+    changes = differences(read_record(point)["identity"], identity)
+    shown = "".join(f"\n  {line}" for line in changes)
+    if changes and finished:
+        raise UserError(f"{run} is a finished run with other settings:{shown}\nChoose another --out_dir.")
+    if any(line.startswith(("model ", "tokenizer:", "optimizer:")) for line in changes):
+        raise UserError(f"{point} cannot resume with these changes:{shown}\nUndo them, or choose another --out_dir.")
+    if changes and not accept_changes:
+        raise UserError(
+            f"{point} was trained with other settings or data:{shown}\n"
+            "Undo that, choose another --out_dir, or go on with --accept_changes."
+        )
+    if changes:
+        print(f"accepting these changes:{shown}")
+    return point
+
+
+@contextmanager
+def claimed(run: Path) -> Iterator[None]:
+    with locked(run / ".lock", run):
+        yield
+
+
+def begin(run: Path, step: int, settings: dict[str, Any]) -> None:
+    """Checkpoints after the one resumed from are damaged. They are set aside, not deleted."""
+    write_json(run / SETTINGS, settings)
+    for checkpoint in checkpoints(run):
+        if step_of(checkpoint) > step:
+            earlier = len(list(run.glob(f"checkpoints/{checkpoint.name}.damaged*")))
+            checkpoint.rename(checkpoint.with_name(f"{checkpoint.name}.damaged{earlier or ''}"))

@@ -1,0 +1,60 @@
+"""What the training loop needs to know of a job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import model as models
+import tokenizer as tokenizing
+from parallel import World
+
+
+@dataclass
+class Step:
+    """One global batch. Every rank has equally many micro-batches."""
+
+    micro_batches: list[Any]
+    units: float  # what the summed loss is divided by: target tokens, or pairs
+    tokens: int
+    flops: float
+    phase: str
+
+
+@dataclass
+class Task:
+    """All that differs between pretraining and the kinds of fine-tuning."""
+
+    model: models.Decoder
+    tokenizer: tokenizing.Tokenizer
+    steps: int
+    batch: Callable[[int], Step]
+    # From a micro-batch: the sum to minimise, and [sources, 2] of summed loss and units to report.
+    loss: Callable[[Any], tuple[Tensor, Tensor]]
+    sources: list[str]
+    validate: Callable[[], dict[str, Any]]
+    describe_batch: Callable[[int], Any]
+    encode_prompt: Callable[[str], list[int]]
+    record: dict[str, Any]  # stored with the weights: the run's identity, and whatever it needs to resume
+    eval_steps: set[int] = field(default_factory=set)
+    milestones: set[int] = field(default_factory=set)
+    origin: int = 0  # a branch's schedule starts at this step,
+    origin_rate: float = 0.0  # and at this share of the peak rate
+
+
+def split_rows(rows: np.ndarray, most: int, world: World) -> list[np.ndarray]:
+    """This rank's micro-batches of row numbers, all of one size. -1 fills up the last."""
+    own = -(-len(rows) // world.size)
+    count = -(-own // most)
+    padded = np.full(count * -(-own // count), -1)
+    mine = rows[world.rank :: world.size]
+    padded[: len(mine)] = mine
+    return np.split(padded, count)
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,77 @@
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import TINY, command, curve, run, shell
+
+import model as models
+import runs
+
+
+@pytest.fixture
+def flags(data, tmp_path):
+    return [*TINY, "--data", data, "--out_dir", tmp_path / "run", "--clip", 0.5, "--prompts", "def"]
+
+
+def assert_as_one_process(flags, tmp_path, tolerance=1e-4):
+    run("train", *flags, "--out_dir", tmp_path / "one")
+    for keys in (("loss", "grad_norm", "step"), ("val_loss", "val_bpb")):
+        np.testing.assert_allclose(curve(tmp_path / "run", *keys), curve(tmp_path / "one", *keys), atol=tolerance)
+    weights = (models.load(tmp_path / name)[0].state_dict() for name in ("run", "one"))
+    torch.testing.assert_close(*weights, atol=10 * tolerance, rtol=0)
+
+
+def rewind(folder, step):
+    (folder / "model").rename(folder / f"discarded_{step}")
+    for path in runs.checkpoints(folder):
+        if runs.step_of(path) > step:
+            path.rename(folder / f"{path.name}_{step}")
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_three_ranks_give_the_one_process_curve(optimizer, flags, tmp_path):
+    flags += ["--optimizer", optimizer, "--micro_batch", 2, "--eval_every", 3]
+    shell("train", *flags, ranks=3)
+    assert_as_one_process(flags, tmp_path)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_two_ranks_then_one_then_three(optimizer, flags, tmp_path):
+    flags += ["--optimizer", optimizer, "--milestones", 3, 6, "--activation_checkpointing"]
+    shell("train", *flags, ranks=2)
+    assert_as_one_process(flags, tmp_path)
+    rewind(tmp_path / "run", 3)
+    run("train", *flags, "--micro_batch", 2)
+    rewind(tmp_path / "run", 6)
+    assert "from step 6" in shell("train", *flags, "--micro_batch", 1, ranks=3)
+    assert_as_one_process(flags, tmp_path)
+
+
+def test_two_nodes_of_two_ranks(flags, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        launcher = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+    flags += ["--micro_batch", 1]
+    nodes = [
+        subprocess.Popen(command("train", *flags, ranks=2, launcher=[*launcher, f"--node_rank={n}"])) for n in (0, 1)
+    ]
+    assert [node.wait(280) for node in nodes] == [0, 0]
+    assert_as_one_process(flags, tmp_path)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")
+@pytest.mark.parametrize("kind", [signal.SIGKILL, signal.SIGTERM])
+def test_one_rank_is_killed_or_told_to_stop(kind, flags, tmp_path):
+    flags += ["--total_tokens", 448 * 24, "--save_every", 2, "--micro_batch", 1, "--lr", 1e-3]
+    argv = command("train", *flags, ranks=2, launcher=["--standalone", "--max-restarts=1"])
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stdout if line.startswith("step 5/"))
+        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[-1]), kind)
+        rest = job.communicate(timeout=280)[0]
+    assert job.returncode == 0 and ("going on from" if kind == signal.SIGKILL else "stopped after") in rest
+    run("train", *flags)
+    assert_as_one_process(flags, tmp_path)

@@ -1,0 +1,218 @@
+import json
+import math
+import os
+import shutil
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SMOLLM, TINY, contents, curve, read_jsonl, refused, run, shell
+
+import batches
+import model as models
+import monitor
+import pretraining
+import runs
+import shards
+import tokenizer as tokenizing
+
+
+@pytest.fixture
+def flags(data, tmp_path):
+    return [*TINY, "--data", data, "--out_dir", tmp_path / "run"]
+
+
+def spoil(monkeypatch, steps, change):
+    """Passes the loss of the given steps through `change`."""
+    plain = pretraining.task_of
+
+    def task_of(*arguments):
+        task, current = plain(*arguments), []
+        batch, loss = task.batch, task.loss
+        task.batch = lambda number: current.append(number) or batch(number)
+        task.loss = lambda micro: change(*loss(micro)) if current[-1] in steps else loss(micro)
+        return task
+
+    monkeypatch.setattr(pretraining, "task_of", task_of)
+
+
+def test_a_run_learns_and_logs_it(trained):
+    rows = read_jsonl(trained / "metrics.jsonl")
+    assert curve(trained, "loss", "step", "tokens")[-1][1:] == [40, 40 * 448]
+    assert rows[0]["loss"] == pytest.approx(math.log(704), abs=0.3) and rows[0]["lr"] > 0
+    assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.7 and set(rows[-1]["val_bpb_by_source"]) == {"zh", "en", "code"}
+    assert {"tokens_per_s", "mfu", "memory_gib", "seconds_left", "loss_by_source"} < set(rows[0])
+    assert (trained / "curves.png").stat().st_size > 10_000
+
+
+def test_validation_is_the_plain_loss_of_the_held_out_tokens(flags, data, tmp_path):
+    run("train", *flags, "--eval_tokens", 10**6)
+    model, tokenizer = models.load(tmp_path / "run")
+    ids = torch.tensor(np.fromfile(next(data.glob("val/zh.*")), "<u2").astype(int))
+    pairs = zip(ids[:-1].split(64), ids[1:].split(64), strict=True)
+    nats = torch.cat([torch.nn.functional.cross_entropy(model(x[None])[0], y, reduction="none") for x, y in pairs])
+    size = len("".join(row["text"] for row in read_jsonl(data / "clean/zh.val.jsonl")).encode())
+    expected = nats[ids[1:] != 0].sum().item() / math.log(2) / (size - tokenizer.token_bytes[ids[0]])
+    assert curve(tmp_path / "run", "val_bpb_by_source")[-1][0]["zh"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("change", ["--micro_batch 1", "--micro_batch 3 --activation_checkpointing"])
+def test_micro_batches_do_not_change_the_result(optimizer, change, flags, tmp_path):
+    run("train", *flags, "--optimizer", optimizer)
+    run("train", *flags, "--optimizer", optimizer, *change.split(), "--out_dir", tmp_path / "other")
+    np.testing.assert_allclose(curve(tmp_path / "other"), curve(tmp_path / "run"), atol=1e-4)
+
+
+def test_compiled_steps_match_with_no_graph_break_or_recompile(flags, tmp_path):
+    counters = torch._dynamo.utils.counters
+    torch._dynamo.reset()
+    counters.clear()
+    run("train", *flags, "--micro_batch", 3, "--compile", "true", "--eval_every", 3, "--prompts", "a")
+    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 2  # the block and the loss
+    run("train", *flags, "--out_dir", tmp_path / "eager")
+    np.testing.assert_allclose(curve(tmp_path / "run"), curve(tmp_path / "eager"), atol=1e-4)
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so(flags, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run("train", *flags, "--compile", "true")
+    assert "running eagerly" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_follows_float32_and_keeps_master_weights(dtype, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("train.FP16_START_SCALE", 2.0**30)  # overflows, so the scale has to come down
+    run("train", *flags, "--dtype", dtype)
+    run("train", *flags, "--out_dir", tmp_path / "full")
+    np.testing.assert_allclose(curve(tmp_path / "run"), curve(tmp_path / "full"), rtol=0.05)
+    gains = models.load(tmp_path / "run")[0].model.norm.weight
+    assert not torch.equal(gains, gains.to(getattr(torch, dtype)).float())
+
+
+def test_annealing_switches_mix_and_length(flags, tmp_path):
+    run("train", *flags, "--anneal", 0.3, "--anneal_mix", "zh=1", "--anneal_seq_len", 224)
+    rows = curve(tmp_path / "run", "phase", "loss_by_source")
+    assert [phase for phase, _ in rows] == ["main"] * 7 + ["anneal"] * 3 and list(rows[7][1]) == ["zh"]
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["max_position_embeddings"] == 224
+
+
+def test_mistakes_get_a_remedy(flags, data, tmp_path):
+    assert "python prepare.py config/tiny.py --data nowhere" in refused("train", *flags, "--data", "nowhere")
+    assert "--max_epochs" in refused("train", *flags, "--total_tokens", 1e7)
+    assert "multiple of seq_len" in refused("train", *flags, "--seq_len", 100)
+    assert "kv_heads" in refused("train", *flags, "--kv_heads", 3)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    tokenizing.train(["other text"], 300).save(copy)
+    assert "not the tokenizer" in refused("train", *flags, "--data", copy)
+    assert "--tokenizer" in refused("train", *flags, "--tokenizer", copy)
+    assert "token id" in refused("train", *flags, "--data", data / "train/*.bin", "--tokenizer", copy)
+    assert "--tokenizer" in refused("train", *flags, "--data", data / "train/*.bin")
+    assert not contents(tmp_path / "run")
+
+
+def test_headerless_shards_hold_out_their_tail(flags, data, tmp_path):
+    run("train", *flags, "--data", data / "train/code*.bin", "--tokenizer", data / "tokenizer.json")
+    assert len(curve(tmp_path / "run")) == 10 and curve(tmp_path / "run", "val_bpb")
+    opened = shards.open_headerless(str(data / "train/code*.bin"), tokenizing.load(data), 0.1)
+    parts = [stream.read(0, stream.tokens) for split in (opened.train, opened.val) for stream in split.values()]
+    assert np.concatenate(parts).tobytes() == b"".join(path.read_bytes() for path in sorted(data.glob("train/code*")))
+
+
+def test_a_non_finite_step_is_skipped_like_a_listed_one(flags, tmp_path, monkeypatch):
+    run("train", *flags, "--skip_steps", 4, "--out_dir", tmp_path / "listed")
+    spoil(monkeypatch, {4}, lambda objective, report: (objective * math.nan, report))
+    run("train", *flags)
+    assert curve(tmp_path / "run")[4:] == curve(tmp_path / "listed")[4:] and curve(tmp_path / "run")[3][1] is None
+
+
+def test_non_finite_steps_in_a_row_stop_with_the_last_good_checkpoint(flags, tmp_path, monkeypatch):
+    spoil(monkeypatch, range(5, 11), lambda objective, report: (objective * math.inf, report))
+    assert "up to step 4" in refused("train", *flags, "--save_every", 1, "--keep_last", 1)
+    assert runs.step_of(runs.newest_sound(tmp_path / "run")) == 4
+
+
+def test_a_spike_names_its_batch_and_one_command_shows_it(flags, data, tmp_path, monkeypatch, capsys):
+    spoil(monkeypatch, {25}, lambda objective, report: (objective, report * torch.tensor([3, 1])))
+    run("train", *flags, "--total_tokens", 448 * 30)
+    (event,) = (row for row in read_jsonl(tmp_path / "run/events.jsonl") if row["event"] == "spike")
+    capsys.readouterr()
+    run("train", *flags, "--show_step", 25)
+    place, shown = event["batch"][0], capsys.readouterr().out
+    ids = np.fromfile(data / "train" / place["shard"], "<u2")[place["offset"] :][:20]
+    assert event["step"] == 25 and tokenizing.load(data).decode(ids.tolist()) in shown
+
+
+def test_out_of_memory_says_what_to_change(flags, monkeypatch):
+    spoil(monkeypatch, {2}, lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError()))
+    assert "--micro_batch" in refused("train", *flags)
+
+
+def test_warnings(tmp_path, capsys):
+    assert monitor.is_overfitting([(3, 3.0), (2.5, 3.1), (2, 3.2)])
+    assert not monitor.is_overfitting([(3, 3.0), (2.5, 3.1), (2, 3.05)])
+    assert not monitor.is_spike(3.2, deque([3.0, 3.1, 2.9] * 10))
+    watcher = monitor.Monitor(tmp_path, monitor.World(torch.device("cpu")), torch.float32, 0, 99, tensorboard=True)
+    for step, seconds in enumerate([9, 1, 1, 1.1, 1, 1, 1.2, 3], 1):
+        watcher.count(1000, 1, seconds)
+        watcher.log({"step": step, "loss": 1.0, "lr": 1.0, "grad_norm": 1.0, "phase": "main"})
+    watcher.flush()
+    assert read_jsonl(tmp_path / "events.jsonl") == [{"step": 8, "event": "slow"}]
+    assert b"tokens_per_s" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
+
+
+def test_dry_run_of_the_1b_needs_no_data(tmp_path, capsys):
+    run("train", "config/1b.py", "--dry_run", "--gpu", "H100", "--data", tmp_path / "d", "--out_dir", tmp_path / "r")
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("1,197,580,288", "1.44e+20", "128 x 4096", "10.12 GB", "13.3 hours"))
+    assert not os.listdir(tmp_path)
+
+
+def test_a_branch_goes_on_where_its_parent_was(flags, trained, tmp_path):
+    before, parent = contents(trained), runs.checkpoint_path(trained, 10)
+    run("train", *flags, "--branch", parent, "--total_tokens", 448 * 20, "--decay", 0.4, "--warmup", 0, "--width", 999)
+    assert curve(tmp_path / "run")[:6] == curve(trained)[10:16]  # same weights, optimizer and unread data
+    assert curve(tmp_path / "run", "lr")[-1] < curve(trained, "lr")[19] and contents(trained) == before
+
+
+def test_init_extends_the_context_on_unread_data(flags, trained, data, tmp_path):
+    run("train", *flags, "--init", trained, "--seq_len", 448, "--rope_theta", 1e6, "--lr", 1e-3)
+    assert curve(tmp_path / "run")[0][0] < curve(trained)[0][0] - 0.5
+    saved = json.loads((tmp_path / "run/model/config.json").read_text())
+    assert (saved["rope_theta"], saved["rope_parameters"]["rope_theta"], saved["max_position_embeddings"]) == (
+        1e6,
+        1e6,
+        448,
+    )
+    streams, read = shards.open_prepared(data).train, []
+    for folder in (trained, tmp_path / "run"):
+        for phase in map(batches.phase_from_json, runs.read_record(folder / "model")["phases"]):
+            rows = [row for step in range(phase.start, phase.end) for row in batches.rows_of(phase, step + 1, streams)]
+            read += [start + offset for name, start in rows if name == "code/code" for offset in range(phase.seq_len)]
+    assert len(read) == len(set(read)) > 10_000
+
+
+def test_an_open_base_model_can_be_continued(raw, tmp_path):
+    run("prepare", "--input", raw / "en.jsonl", "--tokenizer", SMOLLM, "--data", tmp_path / "d", "--workers", 1)
+    small = ["--total_tokens", 64, "--batch_tokens", 64, "--lr", 1e-5, "--optimizer", "adamw", "--eval_tokens", 64]
+    run("train", *TINY, "--data", tmp_path / "d", "--out_dir", tmp_path / "r", "--init", SMOLLM, *small)
+    assert curve(tmp_path / "r")[0][0] < 5 and models.load(tmp_path / "r")[0].shape.family == "llama"
+    shutil.rmtree(tmp_path / "r")
+
+
+@pytest.mark.slow
+def test_the_real_1b_takes_optimizer_steps(raw, tmp_path):
+    """Needs about 16 GiB of memory and 20 GB of disk."""
+    shell("prepare", "--input", raw, "--data", tmp_path / "d", "--vocab_size", 2000)
+    backend = tokenizing.load(tmp_path / "d").backend
+    backend.add_special_tokens([f"<|spare_{number}|>" for number in range(65_536 - 2000)])
+    backend.save(str(tmp_path / "t.json"))
+    small = "--seq_len 64 --anneal 0 --decay 0 --batch_tokens 128 --total_tokens 256 --eval_tokens 64 --log_every 1"
+    small += " --compile false --lr 2e-4 --keep_last 1 --mix --anneal_mix --prompts"
+    places = ["--data", tmp_path / "d/train/*.bin", "--tokenizer", tmp_path / "t.json", "--out_dir", tmp_path / "r"]
+    run("train", ROOT / "config/1b.py", *places, *small.split())
+    rows = read_jsonl(tmp_path / "r/metrics.jsonl")
+    assert json.loads((tmp_path / "r/model/config.json").read_text())["vocab_size"] == 65_536
+    assert rows[-1]["val_loss"] < rows[0]["loss"] and rows[1]["memory_gib"] < 17
+    shutil.rmtree(tmp_path / "r")

@@ -1,0 +1,337 @@
+"""The one training loop, and pretraining on it. The same command run again resumes.
+
+python train.py CONFIG [--key value ...]
+torchrun --nproc_per_node=8 --max-restarts=3 train.py config/1b.py
+"""
+
+import config
+from config.settings import Operation, Optimization, Plan, Pretrain
+
+if __name__ == "__main__":
+    config.precheck(Pretrain, __doc__)
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import checkpoint
+import folders
+import loss as losses
+import model as models
+import parallel
+import pretraining
+import runs
+from config.settings import Sampling
+from errors import UserError, plain_errors
+from files import new_folder, write_json
+from monitor import Monitor, is_spike
+from optim import Optimizer, rate_at
+from parallel import World
+from task import Step, Task
+
+FP16_START_SCALE, FP16_GROWTH_STEPS = 2.0**16, 1000
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    rate: float = 0.0
+    loss_scale: float = 1.0
+    validation: dict[str, Any] = field(default_factory=dict)
+
+
+class Stopped(Exception):
+    """Raised on all ranks together, between two micro-batches."""
+
+
+def gradients(task: Task, step: Step, scale: float, world: World, should_stop: Callable[[], bool]) -> Tensor:
+    """Forward and backward over one global batch. Returns this rank's part of the loss report."""
+    report = torch.zeros(len(task.sources), 2, device=world.device)
+    for index, micro_batch in enumerate(step.micro_batches):
+        if world.any(should_stop()):
+            raise Stopped
+        parallel.sync_gradients(task.model, last=index == len(step.micro_batches) - 1)
+        objective, reported = task.loss(micro_batch)
+        (objective * (scale * world.size / step.units)).backward()  # ranks average their gradients
+        report += reported
+    return report
+
+
+def update(
+    task: Task,
+    step: Step,
+    optimizer: Optimizer,
+    progress: Progress,
+    lr: float,
+    world: World,
+    should_stop: Callable[[], bool],
+) -> tuple[np.ndarray, float]:
+    """One optimizer step, unless it is not finite. Returns the loss report and the norm before clipping."""
+    while True:
+        report = gradients(task, step, progress.loss_scale, world, should_stop)
+        grads = optimizer.gradients()
+        # Sharded gradients add up within a node, and every node has them all.
+        squares = parallel.squared_norm(grads) * world.per_node / world.size
+        *flat, square = world.sum(torch.cat([report.flatten(), squares[None]])).tolist()  # the step's one sync
+        norm = math.sqrt(square) / progress.loss_scale if math.isfinite(sum(flat)) else math.nan
+        if not math.isfinite(square) and math.isfinite(sum(flat)) and progress.loss_scale > 1:
+            progress.loss_scale /= 2  # float16 overflowed: the same batch again, so none is lost
+            optimizer.zero_grad()
+            continue
+        if math.isfinite(norm):
+            clip = optimizer.settings.clip
+            if (factor := min(1.0, clip / (norm + 1e-6) if clip else 1.0) / progress.loss_scale) != 1:
+                torch._foreach_mul_(grads, factor)
+            optimizer.step(lr)
+        optimizer.zero_grad()
+        return np.reshape(flat, (-1, 2)), norm
+
+
+def fit(task: Task, settings: Any, world: World, start: Path | None, save_result: Callable[[Progress], None]) -> None:
+    """Trains to the task's last step, from the checkpoint `start` if there is one."""
+    model, run = task.model, Path(settings.out_dir)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    optimizer = Optimizer(trained, settings, model.dtype)
+    state = {checkpoint.WEIGHTS + name: parameter.detach() for name, parameter in trained.items()} | optimizer.state
+    progress, half = Progress(), model.dtype == torch.float16
+    if start:
+        checkpoint.load(start, state)
+        progress = Progress(**runs.read_record(start)["progress"])
+        world.say(f"going on from step {progress.step} of {start}")
+    progress.loss_scale = (progress.loss_scale if progress.loss_scale > 1 else FP16_START_SCALE) if half else 1.0
+    milestones = task.milestones | set(settings.milestones)
+    state_bytes = sum(4 * tensor.numel() for tensor in state.values())
+    world.from_first(lambda: checkpoint.check_disk(run, state_bytes * (settings.keep_last + len(milestones) + 2)))
+    world.from_first(lambda: runs.begin(run, progress.step, asdict(settings)))
+    saver = checkpoint.Saver(run, world, settings.keep_last, milestones)
+    monitor = Monitor(run, world, model.dtype, progress.step, task.steps, settings.tensorboard)
+    prompts = [task.encode_prompt(prompt)[-(model.shape.max_len // 2) :] for prompt in settings.prompts]
+    saved_step, saved_at, bad_steps = progress.step, time.monotonic(), 0
+
+    def save(sample: bool = True) -> None:
+        nonlocal saved_step, saved_at
+        if sample:
+            with evaluating(model):
+                samples = models.complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64))
+            for prompt, (text, _) in zip(settings.prompts, samples, strict=True):
+                monitor.write("samples", {"step": progress.step, "prompt": prompt, "text": text})
+        monitor.flush()
+        snapshot = asdict(progress)
+        saver.save(progress.step, state, lambda folder: describe(folder, task, snapshot))
+        saved_step, saved_at = progress.step, time.monotonic()
+
+    def save_or_fail() -> None:
+        if not saver.wait() or saved_step < progress.step:
+            save(sample=False)
+        if not saver.wait():
+            raise UserError(f"could not save to {run}. Make room there; the same command then resumes.")
+
+    with stop_requests(run / "STOP", world) as should_stop:
+        while progress.step < task.steps:
+            number, started = progress.step + 1, time.perf_counter()
+            rate = rate_at(number - task.origin, task.steps - task.origin, settings, task.origin_rate)
+            step, skipped = task.batch(number), number in settings.skip_steps
+            torch.manual_seed(hash((settings.seed, number, world.rank)) % 2**32)  # the only random state there is
+            report, norm = np.zeros((len(task.sources), 2)), math.nan
+            try:
+                if not skipped:
+                    report, norm = update(task, step, optimizer, progress, settings.lr * rate, world, should_stop)
+            except Stopped:
+                if not bad_steps:
+                    save_or_fail()
+                saver.wait()
+                world.say(f"stopped after step {progress.step}; the same command resumes from step {saved_step}")
+                return
+            progress.step, progress.tokens, progress.rate = number, progress.tokens + step.tokens, rate
+            progress.loss_scale *= 2 if half and number % FP16_GROWTH_STEPS == 0 else 1
+            loss = math.nan if skipped else float(report[:, 0].sum() / step.units)
+
+            bad_steps = 0 if skipped or math.isfinite(norm) else bad_steps + 1
+            if bad_steps:
+                monitor.warn(number, "non_finite", "not finite, so skipped", batch=task.describe_batch(number))
+            elif not skipped:
+                if step.phase == monitor.phase and is_spike(loss, monitor.losses):
+                    text = f"the loss jumped to {loss:.3f}; events.jsonl says what the batch was"
+                    monitor.warn(number, "spike", text, loss=loss, batch=task.describe_batch(number))
+                monitor.losses.append(loss)
+            if bad_steps >= settings.max_bad_steps:
+                saver.wait()
+                raise UserError(
+                    f"{bad_steps} steps in a row were not finite; the checkpoints up to step {saved_step} are intact. "
+                    "Lower --lr or set --skip_steps, with --accept_changes. See docs/troubleshooting.md."
+                )
+
+            last = number == task.steps
+            monitor.count(step.tokens * (not skipped), step.flops * (not skipped), time.perf_counter() - started)
+            if last or number == 1 or number % settings.log_every == 0 or number - 1 in task.eval_steps:
+                row = {"step": number, "loss": loss, "lr": settings.lr * rate, "grad_norm": norm}
+                by_source = {
+                    name: total / count for name, (total, count) in zip(task.sources, report, strict=True) if count
+                }
+                extra = {"loss_by_source": by_source} if len(task.sources) > 1 else {}
+                monitor.log(row | {"tokens": progress.tokens, "phase": step.phase} | extra)
+            if last or number in task.eval_steps or (settings.eval_every and number % settings.eval_every == 0):
+                with evaluating(model):
+                    progress.validation = task.validate()
+                if progress.validation:
+                    monitor.validated(number, progress.validation)
+            due = last or number in milestones or (settings.save_every and number % settings.save_every == 0)
+            overdue = world.any(0 < settings.save_minutes * 60 < time.monotonic() - saved_at)
+            if (due or overdue) and not bad_steps:
+                save()
+            monitor.draw()
+        save_or_fail()
+        save_result(progress)
+        monitor.draw(now=True)
+
+
+def describe(folder: Path, task: Task, progress: dict[str, Any]) -> None:
+    folders.write_description(folder, task.model.shape, task.tokenizer, "float32")
+    write_json(folder / runs.RECORD, {"format_version": runs.FORMAT_VERSION, **task.record, "progress": progress})
+
+
+def save_model(task: Task, progress: Progress, run: Path, world: World) -> None:
+    """Every rank helps to gather each tensor, and the first writes them."""
+    weights = ((name, parallel.whole(tensor)) for name, tensor in task.model.state_dict().items())
+    if world.rank:
+        for _ in weights:
+            pass
+        return
+    with new_folder(run / "model") as folder:
+        folders.write_weights(folder, weights)
+        describe(folder, task, asdict(progress))
+    print(f"wrote {run / 'model'}")
+
+
+@contextmanager
+def evaluating(model: models.Decoder) -> Iterator[None]:
+    """Eagerly: compiling for these shapes too would cost more than it saves."""
+    model.eval()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    model.train()
+
+
+@contextmanager
+def stop_requests(stop_file: Path, world: World) -> Iterator[Callable[[], bool]]:
+    received: list[int] = []
+    before = {
+        kind: signal.signal(kind, lambda kind, _: received.append(kind)) for kind in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield lambda: bool(received) or (world.rank == 0 and stop_file.exists())
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "out of memory. Lower --micro_batch or set --activation_checkpointing: neither changes the result, "
+            "and the same command resumes. After those, lower --seq_len or use more GPUs."
+        ) from None
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+    if world.rank == 0:
+        stop_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def opened_run(settings: Operation, identity: dict[str, Any], world: World) -> Iterator[Path | None]:
+    """Holds the run folder for this job alone, and yields its finished model or checkpoint, if it has one."""
+    run = Path(settings.out_dir)
+    with ExitStack() as stack:
+        world.from_first(lambda: stack.enter_context(runs.claimed(run)))
+        point = world.from_first(lambda: runs.resume_point(run, identity, settings.accept_changes))
+        if world.any(not run.exists()):
+            raise UserError(f"not every node sees {run}. Put --out_dir on a file system that they share.")
+        yield point
+
+
+def tune(model: models.Decoder, settings: Operation, world: World) -> None:
+    """Kernels, determinism and activation checkpointing."""
+    deterministic = world.device.type == "cpu" if settings.deterministic == "auto" else settings.deterministic == "true"
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(deterministic)
+    missing = settings.compile and parallel.compiler_missing(world.device)
+    if missing:
+        world.say(f"running eagerly, which is slower: {missing}")
+    model.recompute, compiled = settings.activation_checkpointing, settings.compile and not missing
+    losses.use_compiler(compiled)
+    for block in model.model.layers if compiled else ():  # one compilation serves every block
+        block.compile(dynamic=False)
+
+
+def pretrain(settings: Pretrain, world: World) -> None:
+    run = Path(settings.out_dir)
+    # A run that has saved describes itself, and no longer needs the model that it started from.
+    started = (settings.init or settings.branch) and (runs.result_of(run) or runs.checkpoints(run))
+    parent = folders.find(settings.out_dir) if started else pretraining.parent_of(settings)
+    data, dtype = pretraining.open_data(settings, parent), parallel.choose_dtype(settings.dtype, world.device)
+    shape = pretraining.shape_of(settings, data.tokenizer.size, parent)
+    identity = config.values_of(settings, Plan, Optimization) | {
+        "dtype": str(dtype).removeprefix("torch."),
+        "model": asdict(shape) | {"max_len": None},
+        "tokenizer": data.tokenizer.fingerprint[:16],
+        "data": pretraining.ids_of(data.train),
+        "init": settings.init,
+        "branch": settings.branch,
+    }
+    with opened_run(settings, identity, world) as point:
+        if point and point.name in runs.RESULTS:
+            world.say(f"{run} is finished; its model is in {point}")
+            return
+        resumed = runs.read_record(point) if point else {}
+        phases, origin, origin_rate = pretraining.plan_of(
+            settings, data.train, resumed, parent.record if parent else {}
+        )
+        pretraining.check_epochs(phases, data, settings)
+        model = models.Decoder(shape, dtype)
+        tune(model, settings, world)
+        parallel.shard(model, world)
+        model.to_empty(device=world.device)
+        start = point or (parent.folder if parent and settings.branch else None)
+        if not start:
+            parallel.fill(
+                model, models.read_weights(parent) if parent else models.initial_weights(shape, settings.seed)
+            )
+        task = pretraining.task_of(model, data, phases, settings, world)
+        task.origin, task.origin_rate, task.milestones = (
+            origin,
+            origin_rate,
+            pretraining.milestones_of(phases, origin, settings),
+        )
+        task.record = {
+            "identity": identity,
+            "settings": asdict(settings) | {"data": os.path.abspath(settings.data)},
+            "phases": [asdict(phase) for phase in phases],
+            "origin": [origin, origin_rate],
+        }
+        world.say(
+            f"{shape.parameters:,} parameters, {task.steps:,} steps of {settings.batch_tokens:,} tokens, "
+            f"{world.size} x {world.device.type}, {identity['dtype']}"
+        )
+        fit(task, settings, world, start, lambda progress: save_model(task, progress, run, world))
+
+
+def main() -> None:
+    settings = config.parse(Pretrain, __doc__)
+    if settings.dry_run or settings.show_step:
+        pretraining.preview(settings, pretraining.parent_of(settings))
+        return
+    with parallel.joined(settings.device) as world:
+        pretrain(settings, world)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main()
