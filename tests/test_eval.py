@@ -1,0 +1,76 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import CHINESE, ENGLISH, refused, run, write_jsonl
+
+import model as models
+import runs
+import scoring
+
+
+def evaluate(tmp_path, *arguments):
+    run("eval", *arguments, "--json", tmp_path / "out.json")
+    return json.loads((tmp_path / "out.json").read_text("utf-8"))
+
+
+def test_ppl_agrees_with_transformers(trained, tmp_path):
+    texts = [ENGLISH[:60], CHINESE[0][:15], ENGLISH[:30], "a"]
+    result = evaluate(
+        tmp_path, "ppl", trained, "--data", write_jsonl(tmp_path / "t.jsonl", [{"text": t} for t in texts])
+    )
+    reference = transformers.AutoModelForCausalLM.from_pretrained(trained / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trained / "model")
+    rows = [torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]]) for text in texts]
+    counts = [row.size(1) - 1 for row in rows]
+    nats = sum(reference(row, labels=row).loss.item() * count for row, count in zip(rows, counts, strict=True))
+    assert result["tokens"] == sum(counts) and result["ppl"] == pytest.approx(math.exp(nats / sum(counts)), rel=1e-5)
+    assert result["bpb"] == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
+    assert result["by_language"]["zh"]["tokens"] == counts[1]
+
+
+@pytest.mark.parametrize("size", [1, 2, 9, 10, 13, 50])
+def test_windows_score_every_token_once_with_context(size):
+    windows = list(scoring.windows(list(range(size)), 8))
+    assert [token for ids, count in windows for token in ids[-count:]] == list(range(1, size))
+    assert all(len(ids) == 9 and count <= 4 for ids, count in windows[1:])
+
+
+def test_shared_beginnings_change_no_score(trained):
+    model, rng = models.load(trained)[0], random.Random(0)
+    sequences = [[7] * rng.choice([1, 30]) + rng.choices(range(3), k=rng.randint(1, 30)) for _ in range(80)]
+    requests = [(ids, rng.randint(1, len(ids) - 1)) for ids in [*sequences, sequences[0]]]
+    expected = [
+        model(torch.tensor([ids[:-1]]))[0, -count:].log_softmax(-1)[range(count), ids[-count:]].sum()
+        for ids, count in requests
+    ]
+    np.testing.assert_allclose(scoring.score(model, requests)[0], expected, atol=1e-4)
+    assert sum(len(tree.tokens) for tree in scoring.trees(requests, 384)) < 0.6 * sum(map(len, sequences))
+
+
+def test_several_models_on_their_own_validation_data(trained, tmp_path, capsys):
+    early = runs.checkpoint_path(trained, 10)
+    results = evaluate(tmp_path, "ppl", early, trained)["models"]
+    assert results[str(early)]["bpb"] > results[str(trained)]["bpb"] and "source code" in capsys.readouterr().out
+
+
+def test_nothing_to_score_is_no_score(trained, tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    assert "no text" in refused("eval", "ppl", trained, "--data", tmp_path / "empty.jsonl")
+    assert "neither a folder" in refused("eval", "sample", tmp_path / "none")
+
+
+def test_samples_repeat_with_the_seed(trained, tmp_path):
+    first, second = (
+        evaluate(tmp_path, "sample", trained, "--prompts", "def", "中", "--max_new_tokens", 9) for _ in "12"
+    )
+    assert first == second and [row["prompt"] for row in first["samples"]] == ["def", "中"]
+
+
+def test_curves_overlay_runs(trained, tmp_path, capsys):
+    run("eval", "curves", trained, trained / ".." / "run", "--picture", tmp_path / "c.png")
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG") and "steps 1 to 40" in capsys.readouterr().out
