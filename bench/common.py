@@ -1,0 +1,36 @@
+"""Runs a contender in a process of its own, and measures it from outside."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0:1] = [str(ROOT), str(ROOT / "bench")]  # the product's train.py before this folder's
+
+# onebee tunes glibc's allocator itself unless a MALLOC_ variable is set, so each of these holds for both sides.
+ALLOCATORS = {
+    "default": {"MALLOC_PERTURB_": "0"},
+    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"},
+}
+
+
+@dataclass
+class Measured:
+    output: str
+    seconds: float
+    cpu_seconds: float  # with its workers
+    peak_gib: float  # of its largest process
+
+
+def measure(*arguments, allocator=None):
+    started, env = time.perf_counter(), os.environ | ALLOCATORS.get(allocator, {})
+    job = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, env=env)
+    output = job.stdout.read()
+    _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        sys.exit(f"{output}\nfailed: {' '.join(map(str, arguments))}")
+    peak = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return Measured(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak)
