@@ -9,6 +9,9 @@ demo: .venv/.demo
 	$(BIN)/python eval.py ppl runs/tiny
 	$(BIN)/python eval.py sample runs/tiny --max_new_tokens 48 --prompts "def main(" "The return statement" "语言模型"
 	$(BIN)/python export.py runs/tiny runs/tiny-export --overwrite
+	$(BIN)/python samples/people.py data/people
+	$(BIN)/python finetune.py --base runs/tiny --data data/people/people.jsonl --out_dir runs/tiny-json --lr 5e-3 --epochs 8
+	$(BIN)/python eval.py rules runs/tiny runs/tiny-json --data data/people/people_cases.jsonl --max_new_tokens 64 --review_size 0
 	$(BIN)/python eval.py curves runs/tiny
 
 test: .venv/.test

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("prepare", "tokenizer", "train", "eval", "export")
+SCRIPTS = ("prepare", "tokenizer", "train", "finetune", "instruct", "eval", "export")
 
 
 def main() -> None:

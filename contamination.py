@@ -1,8 +1,9 @@
 """Finds evaluation items in training text, by 13 words in a row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -65,4 +66,16 @@ def overlaps(index: Index, texts: Sequence[str]) -> dict[int, set[int]]:
     found: dict[int, set[int]] = {}
     for hit in np.flatnonzero(last > first):
         found.setdefault(int(owners[hit]), set()).update(index.items[first[hit] : last[hit]].tolist())
+    return found
+
+
+def found_in(index: Index, texts: Iterable[str]) -> set[int]:
+    """The items that occur anywhere in a stream of texts."""
+    found, batch, size = set[int](), list[str](), 0
+    for text in chain(texts, [None]):
+        if text is None or size > 500_000:
+            found.update(*overlaps(index, batch).values())
+            batch, size = [], 0
+        batch.append(text or "")
+        size += len(batch[-1])
     return found

@@ -1,7 +1,6 @@
 """Draws one run's curves, or several overlaid, from metrics.jsonl."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +42,10 @@ def averaged(points: Any, count: int) -> np.ndarray:
     return np.array([part.mean(axis=0) for part in np.array_split(np.array(points), min(count, len(points)))])
 
 
-def draw(runs: Sequence[Path], target: Path) -> None:
-    logs = {str(run): read_log(run / "metrics.jsonl") for run in runs}
+def draw(runs: dict[str, Path], target: Path, last_step: float = np.inf) -> None:
+    logs = {
+        name: [row for row in read_log(run / "metrics.jsonl") if row["step"] <= last_step] for name, run in runs.items()
+    }
     panels = [key for key in PANELS if any(key in row for rows in logs.values() for row in rows)]
     grid = -(-max(1, len(panels)) // 3)
     figure = optional("matplotlib.figure", "drawing the curves").Figure(figsize=(16, 4 * grid), layout="constrained")

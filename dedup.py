@@ -21,11 +21,29 @@ def text_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
-def signatures(texts: Sequence[str]) -> np.ndarray:
+def shingles(texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A thousand texts at a time, which bounds the memory."""
+    for start in range(0, len(texts), 1000):
+        hashes, owners = ngram_hashes(texts[start : start + 1000], SHINGLE)
+        yield hashes, owners + start
+
+
+def common_shingles(texts: Sequence[str], most: int) -> np.ndarray:
+    """Those in more than `most` texts, judged from at most 20,000 of them."""
+    stride, once_each = 1 + len(texts) // 20_000, []
+    for hashes, owners in shingles(texts[::stride]):
+        once_each.append(hashes[np.unique(hashes + owners.astype(np.uint64), return_index=True)[1]])
+    values, counts = np.unique(np.concatenate(once_each), return_counts=True)
+    return values[counts * stride > most]
+
+
+def signatures(texts: Sequence[str], ignored: np.ndarray | None = None) -> np.ndarray:
     """One-permutation MinHash, [texts, 128]: a shingle's hash picks a bin, and each bin keeps its least."""
-    hashes, owners = ngram_hashes(texts, SHINGLE)
     bins = np.full((len(texts), SIGNATURE), EMPTY, np.uint64)
-    np.minimum.at(bins.reshape(-1), owners * SIGNATURE + (hashes % SIGNATURE).astype(np.int64), hashes)
+    for hashes, owners in shingles(texts):
+        kept = slice(None) if ignored is None else ~np.isin(hashes, ignored)
+        hashes, owners = hashes[kept], owners[kept]
+        np.minimum.at(bins.reshape(-1), owners * SIGNATURE + (hashes % SIGNATURE).astype(np.int64), hashes)
     for row in np.flatnonzero((bins == EMPTY).all(axis=1)).tolist():  # too short for a shingle: equal only to itself
         bins[row] = np.frombuffer(hashlib.shake_128(texts[row].encode()).digest(8 * SIGNATURE), np.uint64)
     # An empty bin borrows from the first filled one in its own random order, the same for every text.

@@ -9,9 +9,10 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
-from typing import IO, Any
+from typing import IO, Any, NoReturn, TypeVar
 
 from config.settings import Reading
 from errors import UserError, optional
@@ -29,6 +30,7 @@ MAX_ARRAY_CHARS = 2_000_000_000
 TEXT_BLOCK_CHARS = 16_000_000  # longer than any book: a text file past this is a whole corpus
 
 Record = dict[str, Any]
+Row = TypeVar("Row")
 OnBad = Callable[[int, str], None]
 
 
@@ -94,6 +96,10 @@ class ZstdFile(io.RawIOBase):
         return count
 
 
+def refuse(path: str, line: int, reason: str) -> NoReturn:
+    raise UserError(f"{path}, line {line}: {reason}. Fix or remove that record.")
+
+
 def read_records(
     path: str,
     columns: Sequence[str],
@@ -106,10 +112,7 @@ def read_records(
     A CSV file's header is the first row with one of `columns`. Without `on_bad` a bad record is an error.
     """
 
-    def refuse(line: int, reason: str) -> None:
-        raise UserError(f"{path}, line {line}: {reason}. Fix or remove that record.")
-
-    on_bad, suffix, position = on_bad or refuse, suffix_of(path), 0
+    on_bad, suffix, position = on_bad or partial(refuse, path), suffix_of(path), 0
     with open_bytes(path) as raw:
         rows: Iterator[tuple[int, Any]]
         if suffix == ".parquet":
@@ -223,22 +226,20 @@ def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
-def read_documents(
+def read_converted(
     path: str,
-    source: str,
-    reading: Reading,
+    columns: Sequence[str],
+    convert: Callable[[Record], Row],
+    encoding: str = "utf-8",
     bad: list[tuple[int, str]] | None = None,
     on_progress: Callable[[int], Any] = lambda size: None,
-) -> Iterator[tuple[int, str, Document]]:
-    """Yields (line, the suffix of the file that the text came from, document).
-
-    Given a list, it notes bad records there and goes on, unless most of the file is bad.
-    """
-    fields, good = [field.lower() for field in reading.text_field], 0
+) -> Iterator[tuple[int, Row]]:
+    """`convert` raises ValueError on a bad record. Given a list, those are noted there, unless most are bad."""
+    good = 0
 
     def on_bad(line: int, reason: str) -> None:
         if bad is None:
-            raise UserError(f"{path}, line {line}: {reason}. Fix or remove that record.")
+            refuse(path, line, reason)
         bad.append((line, reason))
         refuse_if_over(max(good, 1000))
 
@@ -246,19 +247,39 @@ def read_documents(
         if bad and len(bad) > limit:
             raise UserError(
                 f"{path}: {len(bad)} of {len(bad) + good} records are bad; line {bad[0][0]}: {bad[0][1]}. "
-                "Fix the file, or leave it out with --exclude."
+                "Fix the file, or leave it out."
             )
 
-    for line, record in read_records(path, fields, reading.encoding, on_bad, on_progress):
+    for line, record in read_records(path, columns, encoding, on_bad, on_progress):
+        try:
+            row = convert(record)
+        except ValueError as error:
+            on_bad(line, str(error))
+        else:
+            good += 1
+            yield line, row
+    refuse_if_over(good)
+
+
+def read_documents(
+    path: str,
+    source: str,
+    reading: Reading,
+    bad: list[tuple[int, str]] | None = None,
+    on_progress: Callable[[int], Any] = lambda size: None,
+) -> Iterator[tuple[int, str, Document]]:
+    """Yields (line, the suffix of the file that the text came from, document)."""
+    fields = [field.lower() for field in reading.text_field]
+
+    def convert(record: Record) -> tuple[str, Document]:
         text = next((record[field] for field in fields if isinstance(record.get(field), str)), None)
         if text is None:
-            on_bad(line, f"no text in {' or '.join(fields)} (--text_field may be: {', '.join(record)[:100]})")
-            continue
-        good += 1
+            raise ValueError(f"no text in {' or '.join(fields)} (--text_field may be: {', '.join(record)[:100]})")
         if not text.isascii():  # lone surrogates are legal in JSON, and crash the tokenizer
             text = text.encode(errors="ignore").decode()
         url = str(record.get("url") or "").encode(errors="ignore")
         url_hash = hashlib.sha256(url).hexdigest()[:16] if url else ""
         name = record.get("path") or record.get("file_name")
-        yield line, suffix_of(name) if isinstance(name, str) else "", Document(text, source, "", url_hash)
-    refuse_if_over(good)
+        return suffix_of(name) if isinstance(name, str) else "", Document(text, source, "", url_hash)
+
+    return ((line, *row) for line, row in read_converted(path, fields, convert, reading.encoding, bad, on_progress))

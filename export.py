@@ -1,8 +1,9 @@
-"""Writes a model as a Hugging Face folder, then reloads it and compares the logits.
+"""Writes a model as a Hugging Face folder with a card, then reloads it and compares the logits.
 
-python export.py MODEL OUT [--dtype bfloat16|float16|float32]
+python export.py MODEL OUT [--gguf f16|q8_0|q4_0 ...] [--results FILE ...] [--license NAME] [--repo OWNER/NAME]
+python export.py MODEL OUT --audit [--accept ID ...]     once OUT/README.md is filled in
 
-MODEL is a model, run or checkpoint folder, or a Hub name.
+MODEL is a model, run, checkpoint or adapter folder, or a Hub name. An adapter is merged into its base.
 """
 
 import config
@@ -17,7 +18,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import audit
+import card
 import folders
+import gguf_file
 import model as models
 import tokenizer as tokenizing
 from architecture import Shape
@@ -35,9 +39,11 @@ def probe_logits(shape: Shape, weights: Iterable[tuple[str, Tensor]], ids: list[
         return model(torch.tensor([ids[: shape.max_len]]))
 
 
-def verify(found: folders.Found, folder: Path, dtype: torch.dtype) -> None:
-    ids = tokenizing.load(found.folder).encode_document(PROBE)
-    expected = probe_logits(found.shape, ((name, tensor.to(dtype)) for name, tensor in models.read_weights(found)), ids)
+def verify(found: folders.Found, folder: Path, dtype: torch.dtype, as_trained: bool) -> None:
+    ids = found.tokenizer().encode_document(PROBE)
+    expected = probe_logits(
+        found.shape, ((name, tensor.to(dtype)) for name, tensor in models.read_weights(found, as_trained)), ids
+    )
     if not expected.isfinite().all():
         raise UserError(
             f"{found.folder} gives logits that are not finite in {dtype}. Try another checkpoint or --dtype."
@@ -61,12 +67,22 @@ def check_target(out: Path, found: folders.Found, overwrite: bool) -> None:
 
 def main() -> None:
     settings = config.parse(Export, __doc__)
-    found, out = folders.find(settings.model), Path(settings.out)
+    found, out = folders.find(settings.model, settings.adapter_base), Path(settings.out)
+    if settings.audit:
+        audit.run(out, card.history(found)[0], settings)
+        return
     check_target(out, found, settings.overwrite)
+    tokenizer, as_trained = found.tokenizer(), settings.merge == "trained"
     with new_folder(out) as folder:
-        models.save(folder, found.shape, models.read_weights(found), tokenizing.load(found.folder), settings.dtype)
-        verify(found, folder, getattr(torch, settings.dtype))
-    print(f"wrote {out} from {found.folder}: {found.shape.parameters:,} parameters in {settings.dtype}, logits checked")
+        card.write(found, folder, settings)
+        for kind in settings.gguf:
+            # Q4_0 is made from the float32 sum itself: rounding it first, or to bfloat16, would move the grid.
+            weights = models.read_weights(found, as_trained and not (kind == "q4_0" and found.method == "qat"))
+            gguf_file.write(folder / f"model-{kind}.gguf", found.shape, weights, tokenizer, kind)
+        models.save(folder, found.shape, models.read_weights(found, as_trained), tokenizer, settings.dtype)
+        verify(found, folder, getattr(torch, settings.dtype), as_trained)
+    print(f"wrote {out}: {found.shape.parameters:,} parameters in {settings.dtype}, reloaded with the same logits")
+    print(f"before publishing, fill in each {card.TODO} in {out / 'README.md'}, then run this again with --audit")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,25 @@
 """The one model format, a Hugging Face folder: finding it from a name, reading it and writing it."""
 
+import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+import adapters
 import runs
 import sources
+import tokenizer as tokenizing
+from adapters import Adapter
 from architecture import Shape, read_shape, to_config
 from errors import UserError
-from files import read_json, write_json
+from files import digest, read_json, write_json
 from tokenizer import Tokenizer
 
 SHARD_BYTES = 4_000_000_000
@@ -21,13 +27,32 @@ SHARD_BYTES = 4_000_000_000
 
 @dataclass
 class Found:
+    name: str  # a Hub name, or the folder's full path
     folder: Path
     shape: Shape
     record: dict[str, Any]  # how it was trained, if onebee trained it
+    adapter: Adapter | None = None
+    base: "Found | None" = None  # an adapter's
+
+    @property
+    def method(self) -> str:
+        return self.record.get("identity", {}).get("method", "lora")
+
+    def tokenizer(self) -> Tokenizer:
+        own = not self.base or (self.folder / "tokenizer.json").exists()
+        return self.base.tokenizer() if self.base and not own else tokenizing.load(self.folder)
+
+    def lineage(self) -> dict[str, Any]:
+        """What a model trained from this one keeps of it, for its card."""
+        card = self.folder / "README.md"
+        stated = card.exists() and re.search(r"^license: *(\S+)", card.read_text("utf-8", "replace"), re.M)
+        inherited = self.base.lineage() if self.base and not self.record else {}
+        own = {"name": self.name, "licence": stated[1] if stated else "", "record": self.record}
+        return own | {"licence": own["licence"] or inherited.get("licence", "")}
 
 
-def find(name: str) -> Found:
-    """A run folder stands for its final weights, else for its newest sound checkpoint."""
+def find(name: str, base: str = "") -> Found:
+    """A run folder stands for its final weights, else for its newest sound checkpoint. `base` is an adapter's."""
     folder = sources.model_folder(name)
     if (folder / runs.SETTINGS).exists():
         latest = runs.result_of(folder) or runs.newest_sound(folder)
@@ -36,22 +61,52 @@ def find(name: str) -> Found:
         folder = latest
     elif runs.is_checkpoint(folder) and (fault := runs.damage(folder)):
         raise UserError(f"{folder} is damaged: {fault}. Name another checkpoint.")
-    if not (folder / "config.json").exists():
-        raise UserError(f"{name} has no config.json. Name a model, run or checkpoint folder, or a Hub model.")
-    return Found(folder, read_shape(folder), runs.read_record(folder) if (folder / runs.RECORD).exists() else {})
+    full_name = str(folder.resolve()) if Path(name).expanduser().is_dir() else name
+    record = runs.read_record(folder) if (folder / runs.RECORD).exists() else {}
+    if not (folder / adapters.CONFIG).exists():
+        if not (folder / "config.json").exists():
+            raise UserError(
+                f"{name} has no config.json. Name a model, run, checkpoint or adapter folder, or a Hub model."
+            )
+        return Found(full_name, folder, read_shape(folder), record)
+    adapter = adapters.read_config(folder)
+    try:
+        under = find(base or adapter.base or "(not stated)")
+    except UserError as error:
+        raise UserError(
+            f"the base of the adapter {name} cannot be opened: {error} Give it with --adapter_base."
+        ) from None
+    if under.adapter or (record and fingerprint(under) != record["identity"]["model"]["base"]):
+        raise UserError(f"{under.name} is not the base that {name} was trained on. Give that with --adapter_base.")
+    return Found(full_name, folder, under.shape, record, adapter, under)
 
 
-def read_weights(found: Found) -> Iterator[tuple[str, Tensor]]:
+def fingerprint(found: Found) -> str:
+    """Of the stored tensors, however they are spread over files."""
+    hashes = {
+        name: hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+        for name, tensor in stored(found)
+    }
+    return digest(hashes)[:16]
+
+
+def stored(found: Found) -> Iterator[tuple[str, Tensor]]:
     """One tensor at a time, so that a caller may shard or quantise a model that would not fit whole."""
-    folder = found.folder
-    if runs.is_checkpoint(folder):
+    if runs.is_checkpoint(found.folder):
         from checkpoint import read_parameters
 
-        yield from read_parameters(folder)
+        yield from read_parameters(found.folder)
         return
-    index = folder / "model.safetensors.index.json"
-    for name in sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]:
-        yield from read_safetensors(folder / name)
+    index, names = (
+        found.folder / "model.safetensors.index.json",
+        [adapters.WEIGHTS if found.adapter else "model.safetensors"],
+    )
+    for name in sorted(set(read_json(index)["weight_map"].values())) if index.exists() and not found.adapter else names:
+        yield from read_safetensors(found.folder / name)
+
+
+def read_adapter(found: Found) -> dict[str, Tensor]:
+    return {name.removeprefix(adapters.PREFIX).replace("_orig_mod.", ""): tensor for name, tensor in stored(found)}
 
 
 def read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:

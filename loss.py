@@ -27,23 +27,26 @@ def softmax_terms(logits: Tensor, targets: Tensor, weights: Tensor, z_loss: floa
 terms: Callable[..., tuple[Tensor, ...]] = softmax_terms
 
 
-def use_compiler(compile: bool) -> None:
+def use_compiler(compile: bool, dynamic: bool = False) -> None:
     global terms
-    terms = torch.compile(softmax_terms, dynamic=False, fullgraph=True) if compile else softmax_terms
+    terms = torch.compile(softmax_terms, dynamic=dynamic, fullgraph=True) if compile else softmax_terms
 
 
 class WeightedLoss(torch.autograd.Function):
     """Works out the gradients in the forward pass, so that no chunk's logits are kept or computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, z_loss: float) -> Any:
-        matrix, rows = head.to(hidden.dtype), chunk_rows(head)
+    def forward(
+        ctx: Any, hidden: Tensor, trained: Tensor, head: Any, targets: Tensor, weights: Tensor, z_loss: float
+    ) -> Any:
+        matrix, ids = head.weight.to(hidden.dtype), getattr(head, "ids", slice(None))
+        rows = chunk_rows(matrix)
         hidden_grad, losses, penalty = (
             torch.empty_like(hidden),
             torch.empty_like(weights),
             torch.empty_like(weights),
         )
-        head_grad = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        head_grad = torch.zeros_like(trained, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for part in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             x, y, w = hidden[part].detach(), targets[part], weights[part]
             losses[part], partition, scale, grad = terms(x @ matrix.T, y, w, z_loss)
@@ -51,9 +54,9 @@ class WeightedLoss(torch.autograd.Function):
             grad.scatter_(1, y[:, None], ((-losses[part]).exp() * scale - w)[:, None].to(grad.dtype))
             torch.mm(grad, matrix, out=hidden_grad[part])
             if head_grad is not None and x.dtype == torch.float32:
-                head_grad.addmm_(grad.T, x)
+                head_grad.addmm_(grad[:, ids].T, x)
             elif head_grad is not None:
-                head_grad += grad.T @ x
+                head_grad += grad[:, ids].T @ x
         ctx.save_for_backward(hidden_grad, head_grad)
         ctx.mark_non_differentiable(losses)
         return ((losses + penalty) * weights).sum(), losses
@@ -61,16 +64,18 @@ class WeightedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> Any:  # type: ignore[override]
         hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad * scale, None if head_grad is None else head_grad.mul_(scale), None, None, None
+        return hidden_grad * scale, None if head_grad is None else head_grad.mul_(scale), None, None, None, None
 
 
 def weighted_loss(hidden: Tensor, head: nn.Module, targets: Tensor, weights: Tensor, z_loss: float = 0.0) -> Any:
     """The sum of weights * (loss + z-loss) over hidden [N, D], and the N losses without z-loss."""
-    return WeightedLoss.apply(hidden, head.weight, targets, weights, z_loss)
+    trained = getattr(head, "rows", head.weight)  # with an adapter, only the rows `head.ids` are trained
+    return WeightedLoss.apply(hidden, trained, head, targets, weights, z_loss)
 
 
 @torch.no_grad()
 def token_losses(hidden: Tensor, head: Any, targets: Tensor) -> Tensor:
-    matrix, rows = head.weight.to(hidden.dtype), chunk_rows(head.weight)
+    matrix = head.weight.to(hidden.dtype)
+    rows = chunk_rows(matrix)
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
     return torch.cat([nn.functional.cross_entropy((x @ matrix.T).float(), y, reduction="none") for x, y in chunks])

@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: match[0] if match[0] in "\n\t" else "\ufffd", text)
 
 
+def fenced(text: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}text\n{printable(text)}\n{fence}"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [[f"{cell:,}" if isinstance(cell, int) else literal(str(cell)) for cell in row] for row in rows]
     if not cells:

@@ -7,15 +7,17 @@ Shapes: B rows, T tokens, D width, H heads, K head size, V vocabulary.
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+import adapters
 import folders
-import tokenizer as tokenizing
 from architecture import Shape
 from config.settings import Sampling
 from errors import UserError
@@ -23,11 +25,19 @@ from loss import token_losses, weighted_loss
 from tokenizer import Tokenizer
 
 
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T in x's dtype. For the few rows of decoding, a CPU is twice as fast with the weight first."""
+    if x.is_cpu and not torch.is_grad_enabled() and 1 < x.numel() // x.size(-1) <= 32:
+        return (weight.to(x.dtype) @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return F.linear(x, weight.to(x.dtype))
+
+
 class Linear(nn.Linear):
     """Computes in its input's dtype, so master weights stay float32 without autocast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        y = product(x, self.weight)
+        return y if self.bias is None else y + self.bias.to(x.dtype)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -186,20 +196,25 @@ class Decoder(nn.Module):
 
 
 def logits_of(hidden: Tensor, head: nn.Module) -> Tensor:
-    return F.linear(hidden, head.weight.to(hidden.dtype)).float()  # type: ignore[arg-type]
+    return product(hidden, head.weight).float()  # type: ignore[arg-type]
 
 
-def initial_weights(shape: Shape, seed: int) -> Iterator[tuple[str, Tensor]]:
+def seeded(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+
+
+def initial_weights(shape: Shape, seed: int, embedding_scale: float = 1.0) -> Iterator[tuple[str, Tensor]]:
     """Each tensor has its own seed, so the model is the same however it is sharded."""
     for name, parameter in Decoder(shape).named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        if parameter.ndim == 1:
-            yield name, torch.full(parameter.shape, 0.0 if name.endswith("bias") else 1.0)
+        if parameter.ndim == 1:  # the last gain undoes the embedding's scale in the tied head
+            yield name, torch.full(parameter.shape, 1 / embedding_scale if name == "model.norm.weight" else 1.0)
             continue
-        std = 0.02
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            std /= math.sqrt(2 * shape.layers)  # the residual stream keeps its size at any depth
-        yield name, torch.empty(parameter.shape).normal_(0, std, generator=generator)
+        std = 1 / math.sqrt(shape.width)
+        if name.endswith("embed_tokens.weight"):
+            std = 0.02 * embedding_scale
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            std = 0.02 / math.sqrt(2 * shape.layers)  # the residual stream keeps its size at any depth
+        yield name, torch.empty(parameter.shape).normal_(0, std, generator=seeded(seed, name))
 
 
 def checked(shape: Shape, weights: Iterable[tuple[str, Tensor]], origin: object) -> Iterator[tuple[str, Tensor]]:
@@ -215,18 +230,22 @@ def checked(shape: Shape, weights: Iterable[tuple[str, Tensor]], origin: object)
         raise UserError(f"{origin} lacks {next(iter(wanted))}. Fetch it again.")
 
 
-def read_weights(found: folders.Found) -> Iterator[tuple[str, Tensor]]:
-    return checked(found.shape, folders.read_weights(found), found.folder)
+def read_weights(found: folders.Found, as_trained: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """An adapter comes merged into its base: `as_trained`, with the 4-bit rounding that its training saw."""
+    if not (found.adapter and found.base):
+        return checked(found.shape, folders.stored(found), found.folder)
+    rounding = found.method if as_trained else ""
+    return adapters.merged(read_weights(found.base), found.adapter, folders.read_adapter(found), rounding)
 
 
 def load(
-    name: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    name: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, adapter_base: str = ""
 ) -> tuple[Decoder, Tokenizer]:
-    """From a model, run or checkpoint folder, or a Hub name."""
-    found = folders.find(str(name))
+    """From a model, run, checkpoint or adapter folder, or a Hub name."""
+    found = folders.find(str(name), adapter_base)
     model = Decoder(found.shape, dtype)
     model.load_state_dict({key: value.to(device, dtype) for key, value in read_weights(found)}, assign=True)
-    return model.eval().requires_grad_(False), tokenizing.load(found.folder)
+    return model.eval().requires_grad_(False), found.tokenizer()
 
 
 def save(folder: Path, shape: Shape, weights: Iterable[tuple[str, Tensor]], tokenizer: Tokenizer, dtype: str) -> None:
@@ -259,25 +278,25 @@ def generate(
         raise UserError(f"a prompt has {longest:,} tokens, and the model's context is {shape.max_len:,}. Shorten it.")
     room = [min(sampling.max_new_tokens, shape.max_len - len(prompt)) for prompt in prompts]
     rows, total = list(range(len(prompts))), longest + max(room)
-    generators = [torch.Generator().manual_seed(zlib.crc32(f"{sampling.seed} {p}".encode())) for p in prompts]
-    cache = torch.zeros(
-        shape.layers, 2, len(rows), shape.kv_heads, total, shape.head_dim, dtype=model.dtype, device=device
-    )
-    seen = torch.zeros(len(rows), tokenizer.size, dtype=torch.bool, device=device)
+    generators = [seeded(sampling.seed, prompt) for prompt in prompts]
+    lengths, seen = list(map(len, prompts)), torch.zeros(len(rows), tokenizer.size, dtype=torch.bool, device=device)
 
-    def last_logits(hidden: Tensor, head: nn.Module) -> Tensor:
-        return logits_of(hidden[:, -1], head)[:, : tokenizer.size]
+    def new_cache(count: int, length: int) -> Tensor:
+        size = shape.layers, 2, count, shape.kv_heads, length, shape.head_dim
+        return torch.zeros(size, dtype=model.dtype, device=device)
 
-    # Prompts end together in the cache. Each is read alone, which spends nothing on padding.
-    firsts = []
+    def next_logits(tokens: Tensor, at: Any, **layout: object) -> Tensor:
+        return model(tokens, lambda hidden, head: logits_of(hidden[at], head), **layout)[:, : tokenizer.size]
+
+    # The prompts are read packed, with no padding, and then placed so that they end together in the cache.
+    packed, cache = new_cache(1, sum(lengths)), new_cache(len(rows), total)
+    ids, lasts = torch.tensor([list(chain(*prompts))], device=device), [end - 1 for end in accumulate(lengths)]
+    logits = next_logits(ids, (0, lasts), lengths=lengths, cache=packed)
     for row, prompt in enumerate(prompts):
-        ids = torch.tensor([prompt], device=device)
-        firsts.append(model(ids, last_logits, cache=cache[:, :, row : row + 1, :, longest - len(prompt) : longest]))
-        seen[row, ids[0]] = True
-    logits, starts = (
-        torch.cat(firsts),
-        torch.tensor([longest - len(prompt) for prompt in prompts], device=device),
-    )
+        cache[:, :, row, :, longest - len(prompt) : longest] = packed[:, :, 0].split(lengths, -2)[row]
+        seen[row, prompt] = True
+    starts = longest - torch.tensor(lengths, device=device)
+    del packed
     for end in range(longest + 1, total + 1):
         tokens = pick(logits, seen, sampling, [generators[row] for row in rows])
         seen.scatter_(1, tokens[:, None], True)
@@ -293,7 +312,9 @@ def generate(
             tokens, seen, starts = tokens[going], seen[going], starts[going]
         mask = (torch.arange(end, device=device) >= starts[:, None])[:, None, None] if len(prompts) > 1 else None
         positions = (end - 1 - starts)[:, None]
-        logits = model(tokens[:, None], last_logits, positions=positions, mask=mask, cache=cache[..., :end, :])
+        logits = next_logits(
+            tokens[:, None], (slice(None), 0), positions=positions, mask=mask, cache=cache[..., :end, :]
+        )
 
 
 def complete(

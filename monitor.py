@@ -145,7 +145,7 @@ class Monitor:
     def draw(self, now: bool = False) -> None:
         if self.world.rank == 0 and (now or time.monotonic() - self.drawn > 120):
             if importlib.util.find_spec("matplotlib") and (self.run / "metrics.jsonl").exists():
-                curves.draw([self.run], self.run / "curves.png")
+                curves.draw({self.run.name: self.run}, self.run / "curves.png")
             self.drawn = time.monotonic()
 
     def flush(self) -> None:

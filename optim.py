@@ -68,8 +68,8 @@ class Optimizer:
                 continue
             self.state[f"variance/{name}"] = torch.zeros_like(parameter)
             self.state[f"steps/{name}"] = torch.zeros((), device=parameter.device)
-            scale = settings.embedding_lr_scale if matrix and not in_block else 1.0
-            decay = settings.weight_decay / scale if matrix and scale else 0.0  # all matrices shrink alike
+            scale = settings.embedding_scale if matrix and not in_block else 1.0
+            decay = settings.weight_decay / scale if matrix else 0.0  # all matrices shrink alike
             self.adam_groups.setdefault((scale, decay), []).append(name)
 
     def gradients(self) -> list[Tensor]:

@@ -173,6 +173,21 @@ def fill(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
         local(parameter).copy_(tensor)
 
 
+def average(gradients: list[Tensor], world: World) -> None:
+    """For a replicated model, in one collective."""
+    if world.size > 1:
+        flat = world.sum(torch.cat([gradient.flatten() for gradient in gradients])).div_(world.size)
+        for gradient, part in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+            gradient.copy_(part.view_as(gradient))
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP's modules still show their gathered weights."""
+    for module in model.modules():
+        if is_sharded(module):
+            module.reshard()  # type: ignore[operator]
+
+
 def sync_gradients(model: Any, last: bool) -> None:
     """Weights are gathered once a step, and gradients reduced once, however many micro-batches it has."""
     if is_sharded(model):

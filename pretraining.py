@@ -31,7 +31,7 @@ def open_data(settings: Pretrain, parent: folders.Found | None) -> shards.Data:
     if glob.has_magic(settings.data) and not Path(settings.data).is_dir() or settings.data.endswith(".bin"):
         if not settings.tokenizer and not parent:
             raise UserError("shards without a manifest need --tokenizer, the one that made them.")
-        tokenizer = tokenizing.load(settings.tokenizer or str(parent and parent.folder))
+        tokenizer = parent.tokenizer() if parent and not settings.tokenizer else tokenizing.load(settings.tokenizer)
         data = shards.open_headerless(settings.data, tokenizer, settings.val_share)
     elif (Path(settings.data) / "manifest.json").exists():
         data = shards.open_prepared(Path(settings.data))

@@ -103,7 +103,7 @@ def find(text: str, code: bool = False, allowed: Sequence[str] = ()) -> list[Spa
     for start, end, kind in sorted([*emails(text, code), *secrets(text, code), *([] if code else numbers(text))]):
         value = text[start:end].lower()
         wanted = not any(fnmatchcase(value, pattern.lower()) for pattern in (*ALWAYS_ALLOWED, *allowed))
-        if wanted and (not spans or start >= spans[-1][1]):
+        if wanted and not is_stand_in(text[start:end], kind) and (not spans or start >= spans[-1][1]):
             spans.append((start, end, kind))
     return spans
 
@@ -123,6 +123,11 @@ def stand_in(value: str, kind: str, number: int) -> str:
     kept = sum(map(str.isdigit, value)) - len(digits)  # the country or area code stays
     replacement = iter([*re.findall(r"\d", value)[:kept], *digits])
     return re.sub(r"\d", lambda match: next(replacement), value)
+
+
+def is_stand_in(value: str, kind: str) -> bool:
+    digits = re.sub(r"\D", "", value[:17] if kind == "id_number" else value)
+    return any(value == stand_in(value, kind, int(digits[-size:] or 0)) for size in (2, 3, 4))
 
 
 def mask(

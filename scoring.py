@@ -115,6 +115,11 @@ def document_losses(
     return np.stack([nats, [len(ids) for ids in encoded], [len(text.encode()) for text in texts]], axis=1)
 
 
+def proportion(flags: Sequence[bool]) -> tuple[float, float | None]:
+    """The share that are true, and its standard error."""
+    return sum(flags) / len(flags), ratio_error(np.array(flags, float), np.ones(len(flags)))
+
+
 def ratio_error(top: np.ndarray, bottom: np.ndarray) -> float | None:
     """The standard error of sum(top) / sum(bottom) over documents: tokens of one text are not independent."""
     if len(top) < 2:

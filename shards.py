@@ -3,7 +3,7 @@
 import glob
 import hashlib
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -100,6 +100,7 @@ class Data:
     tokenizer: Tokenizer
     train: dict[str, Stream]
     val: dict[str, Stream]
+    inputs: dict[str, list[str]] = field(default_factory=dict)  # each source's Hub data sets
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -131,7 +132,11 @@ def open_prepared(folder: Path) -> Data:
             f"{folder / 'tokenizer.json'} is not the tokenizer that made these shards. "
             "Put the original back, or rerun prepare.py."
         )
-    return Data(tokenizer, streams_in(folder, manifest, "train"), streams_in(folder, manifest, "val"))
+    inputs: dict[str, list[str]] = {}
+    for file in manifest["recipe"]["inputs"]:
+        named, repository = inputs.setdefault(file["source"], []), "/".join(file["file"].split("/")[3:5])
+        named += [repository] * (file["file"].startswith("hf://") and repository not in named)
+    return Data(tokenizer, streams_in(folder, manifest, "train"), streams_in(folder, manifest, "val"), inputs)
 
 
 def open_headerless(pattern: str, tokenizer: Tokenizer, val_share: float) -> Data:

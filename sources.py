@@ -104,7 +104,7 @@ def hub_files(pattern: str) -> Iterator[Input]:
             yield Input(parts[4].split("@")[0], f"hf://{name}", f"hf://{name}", entry["size"])
 
 
-def download(inputs: list[Input], output: Path) -> list[Input]:
+def download(inputs: list[Input], output: Path | None) -> list[Input]:
     """States the sizes, then fetches Hub files into the Hub cache. A second call resumes."""
     remote = [file for file in inputs if file.path.startswith("hf://")]
     if not remote:
@@ -123,14 +123,15 @@ def download(inputs: list[Input], output: Path) -> list[Input]:
         for file, at in places.items()
     }
     missing = sum(file.size for file in remote if not isinstance(try_to_load_from_cache(**wanted[file]), str))
-    prepared = DISK_PER_DOWNLOADED_BYTE * sum(file.size for file in remote)
+    prepared = DISK_PER_DOWNLOADED_BYTE * sum(file.size for file in remote) if output else 0
     cache = Path(constants.HF_HUB_CACHE)
     for source in dict.fromkeys(file.source for file in remote):
         sizes = [file.size for file in remote if file.source == source]
         print(f"{source}: {len(sizes)} files, {sum(sizes) / 1e9:.2f} GB")
-    print(f"to download: {missing / 1e9:.2f} GB into {cache}; to prepare: about {prepared / 1e9:.2f} GB in {output}")
+    preparing = f"; to prepare: about {prepared / 1e9:.2f} GB in {output}" if output else ""
+    print(f"to download: {missing / 1e9:.2f} GB into {cache}{preparing}")
     needed: dict[int, int] = {}
-    for folder, size in ((cache, missing), (output, prepared)):
+    for folder, size in ((cache, missing), (output or cache, prepared)):
         existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
         disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         needed[disk] = needed.get(disk, 0) + size

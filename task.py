@@ -10,6 +10,7 @@ from torch import Tensor
 
 import model as models
 import tokenizer as tokenizing
+from adapters import Adapter
 from parallel import World
 
 
@@ -40,9 +41,15 @@ class Task:
     encode_prompt: Callable[[str], list[int]]
     record: dict[str, Any]  # stored with the weights: the run's identity, and whatever it needs to resume
     eval_steps: set[int] = field(default_factory=set)
-    milestones: set[int] = field(default_factory=set)
+    save_steps: set[int] = field(default_factory=set)
+    milestones: set[int] = field(default_factory=set)  # saved, and never pruned
+    adapter: Adapter | None = None  # if only an adapter is trained and saved
     origin: int = 0  # a branch's schedule starts at this step,
     origin_rate: float = 0.0  # and at this share of the peak rate
+
+    @property
+    def trained(self) -> dict[str, Any]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
 
 def split_rows(rows: np.ndarray, most: int, world: World) -> list[np.ndarray]:

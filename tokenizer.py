@@ -66,6 +66,9 @@ class Tokenizer:
         ours = CHAT_TEMPLATE if has_turns else CHAT_TEMPLATE.replace(TURN_END, self.eos)
         self.chat_template: str = settings.get("chat_template") or ours
         self.stop_ids = {self.end_of_text, backend.token_to_id(self.eos), backend.token_to_id(TURN_END)} - {None}
+        self.stop_ids |= set(settings.get("stop_ids", []))
+        self.prefix = [index for index in backend.encode("a").ids[:1] if index == self.start]  # a BOS that it adds
+        self.control_ids = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
 
     @cached_property
     def layout(self) -> dict[str, Any]:
@@ -137,6 +140,8 @@ def load(name: str | Path) -> Tokenizer:
     settings = read_json(settings_file) if settings_file.exists() and path.name == "tokenizer.json" else {}
     if settings and template.exists():
         settings["chat_template"] = template.read_text(encoding="utf-8")
+    if settings and (generation := path.with_name("generation_config.json")).exists():
+        settings["stop_ids"] = np.ravel(read_json(generation).get("eos_token_id") or []).tolist()
     if isinstance(settings.get("chat_template"), list):
         settings["chat_template"] = {row["name"]: row["template"] for row in settings["chat_template"]}["default"]
     return Tokenizer(backend, settings)

@@ -12,6 +12,7 @@ if __name__ == "__main__":
 
 import math
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import adapters
 import checkpoint
 import folders
 import loss as losses
@@ -81,8 +83,10 @@ def update(
     while True:
         report = gradients(task, step, progress.loss_scale, world, should_stop)
         grads = optimizer.gradients()
-        # Sharded gradients add up within a node, and every node has them all.
-        squares = parallel.squared_norm(grads) * world.per_node / world.size
+        if not (sharded := parallel.is_sharded(task.model)):
+            parallel.average(grads, world)
+        copies = world.size / world.per_node if sharded else world.size  # how often the ranks hold each gradient
+        squares = parallel.squared_norm(grads) / copies
         *flat, square = world.sum(torch.cat([report.flatten(), squares[None]])).tolist()  # the step's one sync
         norm = math.sqrt(square) / progress.loss_scale if math.isfinite(sum(flat)) else math.nan
         if not math.isfinite(square) and math.isfinite(sum(flat)) and progress.loss_scale > 1:
@@ -98,10 +102,9 @@ def update(
         return np.reshape(flat, (-1, 2)), norm
 
 
-def fit(task: Task, settings: Any, world: World, start: Path | None, save_result: Callable[[Progress], None]) -> None:
+def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
     """Trains to the task's last step, from the checkpoint `start` if there is one."""
-    model, run = task.model, Path(settings.out_dir)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    model, trained, run = task.model, task.trained, Path(settings.out_dir)
     optimizer = Optimizer(trained, settings, model.dtype)
     state = {checkpoint.WEIGHTS + name: parameter.detach() for name, parameter in trained.items()} | optimizer.state
     progress, half = Progress(), model.dtype == torch.float16
@@ -186,32 +189,61 @@ def fit(task: Task, settings: Any, world: World, start: Path | None, save_result
                     progress.validation = task.validate()
                 if progress.validation:
                     monitor.validated(number, progress.validation)
-            due = last or number in milestones or (settings.save_every and number % settings.save_every == 0)
+            due = (
+                last
+                or number in milestones | task.save_steps
+                or (settings.save_every and number % settings.save_every == 0)
+            )
             overdue = world.any(0 < settings.save_minutes * 60 < time.monotonic() - saved_at)
             if (due or overdue) and not bad_steps:
                 save()
             monitor.draw()
         save_or_fail()
-        save_result(progress)
+        save_result(task, progress, run, world)
         monitor.draw(now=True)
 
 
 def describe(folder: Path, task: Task, progress: dict[str, Any]) -> None:
+    """The small files that go beside the tensors, in a checkpoint and in the result."""
     folders.write_description(folder, task.model.shape, task.tokenizer, "float32")
+    if task.adapter:
+        (folder / "config.json").unlink()
+        adapters.write_config(folder, task.adapter)
     write_json(folder / runs.RECORD, {"format_version": runs.FORMAT_VERSION, **task.record, "progress": progress})
 
 
-def save_model(task: Task, progress: Progress, run: Path, world: World) -> None:
+def save_result(task: Task, progress: Progress, run: Path, world: World) -> None:
     """Every rank helps to gather each tensor, and the first writes them."""
-    weights = ((name, parallel.whole(tensor)) for name, tensor in task.model.state_dict().items())
+    weights = ((name, parallel.whole(tensor)) for name, tensor in task.trained.items())
     if world.rank:
         for _ in weights:
             pass
         return
-    with new_folder(run / "model") as folder:
-        folders.write_weights(folder, weights)
+    with new_folder(target := run / ("adapter" if task.adapter else "model")) as folder:
+        if task.adapter:
+            folders.write_safetensors(
+                folder / adapters.WEIGHTS, {adapters.PREFIX + key: value for key, value in weights}
+            )
+        else:
+            folders.write_weights(folder, weights)
         describe(folder, task, asdict(progress))
-    print(f"wrote {run / 'model'}")
+    print(f"wrote {target}")
+
+
+@contextmanager
+def memory_advice(settings: Operation) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|can't allocate", str(error)):
+            raise
+        size, more = (
+            ("micro_batch", "more GPUs") if isinstance(settings, Pretrain) else ("micro_tokens", "--method qlora")
+        )
+        raise UserError(
+            f"out of memory. Lower --{size} or set --activation_checkpointing: neither changes the result, "
+            f"and the same command resumes. After those, lower --seq_len or use {more}."
+        ) from None
 
 
 @contextmanager
@@ -221,6 +253,7 @@ def evaluating(model: models.Decoder) -> Iterator[None]:
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
     model.train()
+    parallel.reshard(model)
 
 
 @contextmanager
@@ -231,11 +264,6 @@ def stop_requests(stop_file: Path, world: World) -> Iterator[Callable[[], bool]]
     }
     try:
         yield lambda: bool(received) or (world.rank == 0 and stop_file.exists())
-    except torch.OutOfMemoryError:
-        raise UserError(
-            "out of memory. Lower --micro_batch or set --activation_checkpointing: neither changes the result, "
-            "and the same command resumes. After those, lower --seq_len or use more GPUs."
-        ) from None
     finally:
         for kind, handler in before.items():
             signal.signal(kind, handler)
@@ -255,8 +283,8 @@ def opened_run(settings: Operation, identity: dict[str, Any], world: World) -> I
         yield point
 
 
-def tune(model: models.Decoder, settings: Operation, world: World) -> None:
-    """Kernels, determinism and activation checkpointing."""
+def tune(model: models.Decoder, settings: Operation, world: World, dynamic: bool = False) -> None:
+    """Kernels, determinism and activation checkpointing. `dynamic` if micro-batches differ in length."""
     deterministic = world.device.type == "cpu" if settings.deterministic == "auto" else settings.deterministic == "true"
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -266,9 +294,9 @@ def tune(model: models.Decoder, settings: Operation, world: World) -> None:
     if missing:
         world.say(f"running eagerly, which is slower: {missing}")
     model.recompute, compiled = settings.activation_checkpointing, settings.compile and not missing
-    losses.use_compiler(compiled)
+    losses.use_compiler(compiled, dynamic)
     for block in model.model.layers if compiled else ():  # one compilation serves every block
-        block.compile(dynamic=False)
+        block.compile(dynamic=dynamic)
 
 
 def pretrain(settings: Pretrain, world: World) -> None:
@@ -302,7 +330,10 @@ def pretrain(settings: Pretrain, world: World) -> None:
         start = point or (parent.folder if parent and settings.branch else None)
         if not start:
             parallel.fill(
-                model, models.read_weights(parent) if parent else models.initial_weights(shape, settings.seed)
+                model,
+                models.read_weights(parent)
+                if parent
+                else models.initial_weights(shape, settings.seed, settings.embedding_scale),
             )
         task = pretraining.task_of(model, data, phases, settings, world)
         task.origin, task.origin_rate, task.milestones = (
@@ -315,12 +346,14 @@ def pretrain(settings: Pretrain, world: World) -> None:
             "settings": asdict(settings) | {"data": os.path.abspath(settings.data)},
             "phases": [asdict(phase) for phase in phases],
             "origin": [origin, origin_rate],
+            "inputs": data.inputs,
+            "parent": resumed.get("parent") if resumed else parent and parent.lineage(),
         }
         world.say(
             f"{shape.parameters:,} parameters, {task.steps:,} steps of {settings.batch_tokens:,} tokens, "
             f"{world.size} x {world.device.type}, {identity['dtype']}"
         )
-        fit(task, settings, world, start, lambda progress: save_model(task, progress, run, world))
+        fit(task, settings, world, start)
 
 
 def main() -> None:
@@ -328,7 +361,7 @@ def main() -> None:
     if settings.dry_run or settings.show_step:
         pretraining.preview(settings, pretraining.parent_of(settings))
         return
-    with parallel.joined(settings.device) as world:
+    with parallel.joined(settings.device) as world, memory_advice(settings):
         pretrain(settings, world)
 
 

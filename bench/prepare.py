@@ -121,7 +121,7 @@ def main():
     if args.peer:
         function, warm = globals()[args.peer[0]], Path(args.peer[1], "warm")
         warm.mkdir(parents=True)
-        (warm / "one.jsonl").write_text("".join(args.corpus.read_text("utf-8").splitlines(True)[:1]), "utf-8")
+        (warm / "one.jsonl").write_text("".join(args.corpus.read_text("utf-8").splitlines(True)[:20]), "utf-8")
         function(str(warm / "one.jsonl"), args.tokenizer, str(warm))  # imports and models are not held against it
         started = time.process_time()
         function(str(args.corpus), args.tokenizer, args.peer[1])

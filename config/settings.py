@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
+Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
@@ -81,7 +82,7 @@ class Optimization:
 
     optimizer: Literal["muon", "adamw"] = setting("muon", "Muon on block matrices with AdamW, or AdamW alone")
     lr: float = setting(1e-3, "peak learning rate; Muon's update is scaled to AdamW's size")
-    embedding_lr_scale: float = setting(1.0, "the embedding's rate as a multiple of lr")
+    embedding_scale: float = setting(1.0, "multiplies the embedding's rate, and a new one's size", least=1e-3)
     schedule: Literal["flat", "cosine"] = setting("flat", "from warm-up to decay; cosine falls to a tenth")
     warmup: float = setting(0.01, "first share of the run, in which the rate rises", most=1)
     decay: float = setting(0.6, "last share of the run, in which the rate falls to zero", most=1)
@@ -101,7 +102,6 @@ class Operation:
 
     out_dir: str = setting("", "the run folder", required=True)
     device: Device = setting("auto", "where to train")
-    micro_batch: int = setting(8, "sequences in one forward pass on one rank", least=1)
     activation_checkpointing: bool = setting(False, "recompute each block in backward: less memory, slower")
     compile: bool = setting(True, "use torch.compile")
     deterministic: Literal["auto", "true", "false"] = setting("auto", "repeatable kernels; auto is on for CPU")
@@ -127,6 +127,7 @@ class Pretrain(Size, Plan, Optimization, Operation, Corpus):
     data: str = setting("", "the prepared folder; for train.py also a glob of .bin shards", required=True)
     workers: int = setting(0, "processes for prepare.py; 0 for all cores")
     preview: bool = setting(False, "prepare.py: only report on a sample of each source")
+    micro_batch: int = setting(8, "sequences in one forward pass on one rank", least=1)
     init: str = setting("", "start from this model's weights, with a new optimizer and schedule")
     branch: str = setting("", "go on from this checkpoint, with its optimizer and its place in the data")
     max_epochs: float = setting(4.0, "refuse a plan that reads a source more often than this")
@@ -142,6 +143,52 @@ class Prepare(Pretrain):
 
     config: str = setting("config/tiny.py", "Python file of assignments to these settings")
     out_dir: str = setting("", "the run folder; only train.py uses it")
+
+
+@dataclass
+class Tuning:
+    """What is tuned, and on what"""
+
+    method: Literal["", "lora", "qlora", "qat", "full"] = setting(
+        "", "lora, unless --base is an adapter made otherwise"
+    )
+    rank: int = setting(16, "of each adapter", least=1)
+    alpha: float = setting(16.0, "an adapter's output is scaled by alpha / rank", least=1e-6)
+    dropout: float = setting(0.0, "on an adapter's input; never with qat", most=0.9)
+    targets: list[Target] = setting(list(get_args(Target)), "the matrices that get an adapter", required=True)
+    train_chat_tokens: bool = setting(True, "also train the embedding rows of the template's control tokens")
+    epochs: float = setting(3.0, "passes over the rows", least=1e-6)
+    batch_size: int = setting(16, "rows in an optimizer step, over all ranks", least=1)
+    seq_len: int = setting(2048, "longer rows are counted and left out", least=2)
+    dpo_beta: float = setting(0.1, "on preference pairs: higher stays nearer the starting model", least=1e-6)
+    val_share: float = setting(0.05, "share of the rows held out for validation, up to 1,000", most=0.5)
+    drop_near_duplicates: bool = setting(False, "drop near duplicates instead of only counting them")
+    mask_personal: bool = setting(True, "replace personal data and keys by stand-ins")
+    allow_personal: list[str] = setting([], "values or patterns never masked, such as '*@my.org'")
+
+
+@dataclass
+class Finetune(Tuning, Optimization, Operation):
+    """Fine-tuning"""
+
+    positional: ClassVar = ("config",)
+    config: str = setting("", "Python file of assignments to these settings")
+    base: str = setting("", "the model to start from", required=True)
+    adapter_base: str = setting("", "if --base is an adapter whose own base has moved: where that is now")
+    data: list[str] = setting([], "files of chats, or of preference pairs", required=True)
+    encoding: str = setting("utf-8", "encoding of the files, such as gb18030 for GBK")
+    micro_tokens: int = setting(2048, "tokens packed into one forward pass on one rank", least=1)
+    preview: int = setting(0, "print so many rows with the trained tokens marked, and stop")
+    price_per_hour: float = setting(0.0, "for --dry_run's budget")
+    optimizer: Literal["muon", "adamw"] = setting("adamw", "Muon on block matrices with AdamW, or AdamW alone")
+    lr: float = setting(0.0, "peak learning rate; 0 for the method's own, in docs/finetuning.md")
+    embedding_scale: float = setting(0.0, "multiplies the embedding's rate; 0 for what the base was trained with")
+    schedule: Literal["flat", "cosine"] = setting("cosine", "from warm-up to decay; cosine falls to a tenth")
+    warmup: float = setting(0.03, "first share of the run, in which the rate rises", most=1)
+    decay: float = setting(0.0, "last share of the run, in which the rate falls to zero", most=1)
+    weight_decay: float = setting(0.0, "on matrices; never on norms or biases")
+    compile: bool = setting(False, "use torch.compile")
+    eval_every: int = setting(0, "steps between validations, besides each epoch's")
 
 
 @dataclass
@@ -170,18 +217,46 @@ class Sampling:
 
 
 @dataclass
+class Instruct(Sampling, Reading):
+    """Building chat rows"""
+
+    positional: ClassVar = ("out",)
+    out: str = setting("", "the JSONL file to write", required=True)
+    input: list[str] = setting([], "a prepared folder, or text files", required=True)
+    templates: str = setting("", "file of records with user, assistant and optionally lang")
+    seeds: str = setting("", "file of instructions, one a line")
+    model: str = setting("", "chat model that writes the answers, and without --seeds the questions")
+    rows: int = setting(1000, "most rows to draft", least=1)
+    passage_chars: int = setting(1500, "documents are cut into passages of at most this length", least=100)
+    max_new_tokens: int = setting(384, "most tokens in a question or answer", least=1)
+    device: Device = setting("auto", "where to run the model")
+
+
+@dataclass
 class Evaluate(Sampling, Reading):
     """Evaluating"""
 
     positional: ClassVar = ("mode", "models")
-    mode: Literal["ppl", "sample", "curves"] = setting("", "what to do", required=True)
+    mode: Literal["ppl", "choice", "rules", "sample", "chat", "curves"] = setting("", "what to do", required=True)
     models: list[str] = setting([], "one or more models", required=True)
-    data: list[str] = setting([], "ppl: text files or a prepared folder; sample: a file with a prompt a line")
+    data: list[str] = setting([], "texts or a prepared folder; tasks; cases; or a file of prompts")
     json: str = setting("", "also write the results to this file")
-    limit: int = setting(0, "use only the first so many documents of each source; 0 for all")
+    limit: int = setting(0, "use only the first so many of each source, task or file; 0 for all")
     seq_len: int = setting(0, "ppl: the window; 0 for the model's context, up to 2,048")
+    shots: int = setting(0, "choice: solved examples before each question")
+    score: Literal["text", "letter"] = setting("text", "choice: score each answer's text, or its letter")
+    train_data: list[str] = setting([], "choice, sample: the training text, to find contamination and recital")
+    judge: str = setting("", "rules: a model, or the URL of an OpenAI-compatible API (key in JUDGE_API_KEY)")
+    judge_name: str = setting("", "rules: the model to ask for at that URL")
+    review: str = setting("review.md", "rules: where a random sample of answers goes")
+    review_size: int = setting(20, "rules: how many; 0 for none")
     prompts: list[str] = setting([], "sample: prompts to use instead of samples/prompts.txt")
+    as_chat: bool = setting(False, "sample: put each prompt in the chat template")
+    system: str = setting("", "chat: the system prompt")
     picture: str = setting("", "curves: the file to draw into")
+    max_new_tokens: int = setting(256, "most tokens to generate", least=1)
+    temperature: float = setting(-1.0, "0 for the likeliest token; -1 for 0 in rules and 0.8 elsewhere", least=-1)
+    adapter_base: str = setting("", "an adapter's base, if it has moved")
     device: Device = setting("auto", "where to run")
     dtype: Dtype = setting("float32", "precision; auto is faster on a GPU, and shifts scores a little")
 
@@ -193,5 +268,17 @@ class Export:
     positional: ClassVar = ("model", "out")
     model: str = setting("", "the model to export", required=True)
     out: str = setting("", "the folder to write", required=True)
-    dtype: Literal["bfloat16", "float16", "float32"] = setting("bfloat16", "precision of the weights")
-    overwrite: bool = setting(False, "replace an earlier export in that folder")
+    dtype: Literal["bfloat16", "float16", "float32"] = setting("bfloat16", "precision of the safetensors")
+    gguf: list[Literal["f16", "q8_0", "q4_0"]] = setting([], "also write GGUF files: f16, q8_0, q4_0")
+    merge: Literal["trained", "original"] = setting(
+        "trained", "merge a 4-bit adapter into the rounded or original base"
+    )
+    adapter_base: str = setting("", "an adapter's base, if it has moved")
+    overwrite: bool = setting(False, "replace an earlier export in that folder, its card included")
+    results: list[str] = setting([], "files from eval.py --json, for the card")
+    license: str = setting("", "the release's licence, such as apache-2.0")
+    repo: str = setting("", "the Hub name that it will have, as OWNER/NAME")
+    audit: bool = setting(False, "write nothing: audit the folder and the training data")
+    train_data: list[str] = setting([], "for --audit: the pretraining text, if it has moved")
+    accept: list[str] = setting([], "for --audit: ids of findings to keep knowingly")
+    tag: str = setting("v1.0", "for --audit: the version tag")

@@ -89,3 +89,6 @@ def curve(folder, *keys):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+NAMES = "list dict class value name type code frame".split()

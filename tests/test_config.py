@@ -65,7 +65,7 @@ def test_a_file_from_notepad_with_helpers(tmp_path):
     assert parse(tmp_path / "c.py").layers == 8
 
 
-@pytest.mark.parametrize("script", ["prepare", "tokenizer", "train", "eval", "export"])
+@pytest.mark.parametrize("script", ["prepare", "tokenizer", "train", "finetune", "instruct", "eval", "export"])
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--nonsense", 1)])
 def test_help_and_typos_are_answered_without_torch(script, flag, status):
     argv = [sys.executable, "-X", "importtime", ROOT / f"{script}.py", flag]

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import random
@@ -6,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CHINESE, ENGLISH, refused, run, write_jsonl
+from helpers import CHINESE, ENGLISH, TINY, refused, run, write_jsonl
 
 import model as models
 import runs
 import scoring
+from markup import printable
 
 
 def evaluate(tmp_path, *arguments):
@@ -74,3 +76,41 @@ def test_samples_repeat_with_the_seed(trained, tmp_path):
 def test_curves_overlay_runs(trained, tmp_path, capsys):
     run("eval", "curves", trained, trained / ".." / "run", "--picture", tmp_path / "c.png")
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG") and "steps 1 to 40" in capsys.readouterr().out
+
+
+def test_recital_is_measured_on_training_and_held_out_text(tmp_path, data):
+    texts = [f"{number} {ENGLISH}" for number in range(30)]
+    options = ["--skip", "near_duplicate", "repeated_paragraph", "--tokenizer", data, "--workers", 1]
+    run(
+        "prepare",
+        "--input",
+        write_jsonl(tmp_path / "t.jsonl", [{"text": t} for t in texts]),
+        "--data",
+        tmp_path / "d",
+        *options,
+    )
+    run(
+        "train",
+        *TINY,
+        "--data",
+        tmp_path / "d",
+        "--out_dir",
+        tmp_path / "r",
+        "--total_tokens",
+        70_000,
+        "--max_epochs",
+        99,
+        "--lr",
+        0.02,
+    )
+    options = ["sample", tmp_path / "r", "--prompts", "a", "--max_new_tokens", 1, "--train_data"]
+    assert evaluate(tmp_path, *options, tmp_path / "d")["memorisation"]["train"]["recited"] > 0.8
+    assert {part["recited"] for part in evaluate(tmp_path, *options, data)["memorisation"].values()} == {0}
+
+
+def test_chat_streams_keeps_history_and_survives_a_full_context(trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"forgotten\n/clear\n你好\n\n{ENGLISH}\nagain\nmore\n"))
+    messages = evaluate(tmp_path, "chat", trained, "--max_new_tokens", 12, "--system", "S")["messages"]
+    printed = capsys.readouterr().out
+    assert [message["content"] for message in messages[1::2]] == ["你好", "again", "more"] and "Shorten it" in printed
+    assert all(printable(message["content"]) in printed for message in messages[2::2])

@@ -1,11 +1,14 @@
 import os
+import re
 import shutil
 
+import gguf
 import pytest
 import torch
 import transformers
-from helpers import CHINESE, contents, refused, run, sample_documents
+from helpers import CHINESE, contents, refused, run, sample_documents, write_jsonl
 
+import finetune
 import folders
 import model as models
 import runs
@@ -53,3 +56,69 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(trained, tmp_pat
     for target in (copy, copy / "model"):
         assert "not replaced" in refused("export", trained, target, "--overwrite")
     assert contents(copy) == contents(trained)
+
+
+def test_the_card_tells_each_stage_and_its_example_runs(tuning_flags, tmp_path, monkeypatch):
+    run("finetune", *tuning_flags)
+    (tmp_path / "arc.json").write_text('{"acc": 0.5, "acc_stderr": 0.125}')
+    run("export", tmp_path / "run", tmp_path / "my_[model]", "--results", tmp_path / "arc.json")
+    text = (tmp_path / "my_[model]/README.md").read_text("utf-8")
+    expected = (
+        "random weights",
+        "### Pretraining",
+        "| anneal",
+        "### Fine-tuning",
+        "rank 4",
+        "chats.jsonl",
+        "0.5000 ± 0.1250",
+    )
+    assert all(part in text for part in (*expected, r"# my\_\[model\]")) and str(tmp_path.parent) not in text
+    assert sum(int(count.replace(",", "")) for count in re.findall(r"author's files +\| ([\d,]+)", text)) == 40 * 448
+    monkeypatch.chdir(tmp_path)
+    exec(text.split("```python")[1].split("```")[0], {})
+
+
+def test_the_audit_holds_back_the_upload_command_until_it_is_clear(tuning_flags, tmp_path, capsys):
+    rows = [{"question": "Mail?", "answer": "ann@corp.com"}]
+    run("finetune", *tuning_flags, "--data", write_jsonl(tmp_path / "private.jsonl", rows), "--mask_personal", "false")
+    arguments, out = ["export", tmp_path / "run", tmp_path / "my model", "--repo", "me/m"], tmp_path / "my model"
+    run(*arguments)
+    filled = (
+        (out / "README.md")
+        .read_text("utf-8")
+        .replace("TODO(author)", "Done")
+        .replace("---\n", "---\nlicense: mit\n", 1)
+    )
+    (out / ".env").write_text("HOME=/home/ann/work\nTOKEN=hf_" + "aB3dE5fG7hJ9" * 3)
+    refused(*arguments, "--audit")
+    printed = capsys.readouterr().out
+    expected = (
+        "no licence",
+        "not filled in",
+        "a local path",
+        "secret (key)",
+        "no part of a release",
+        "holds 1 of: email",
+    )
+    assert all(part in printed for part in expected) and "hf upload" not in printed and "aB3dE5" not in printed
+    (out / ".env").unlink()
+    (out / "README.md").write_text(filled, encoding="utf-8")
+    assert "1 findings" in refused(*arguments, "--audit")
+    run(*arguments, "--audit", "--accept", re.search(r"\| ([0-9a-f]{6}) ", capsys.readouterr().out)[1])
+    assert f"hf upload me/m '{out}' .\nhf repos tag create me/m v1.0" in capsys.readouterr().out
+
+
+def test_a_qat_models_q4_0_weights_are_those_it_was_trained_with(tuning_flags, tmp_path, monkeypatch):
+    models_built, build = [], finetune.build
+    monkeypatch.setattr(finetune, "build", lambda *arguments: models_built.append(build(*arguments)) or models_built[0])
+    run("finetune", *tuning_flags, "--method", "qat", "--targets", "q", "v", "up")
+    run("export", tmp_path / "run", tmp_path / "out", "--gguf", "q4_0")
+    stored = {
+        t.name: gguf.dequantize(t.data, t.tensor_type)
+        for t in gguf.GGUFReader(tmp_path / "out/model-q4_0.gguf").tensors
+    }
+    trunk, eye = models_built[0].model, torch.eye(32)
+    block = trunk.layers[1]
+    used = {"blk.1.attn_q": block.self_attn.q_proj(eye).T, "blk.1.attn_k": block.self_attn.k_proj(eye).T}
+    used |= {"blk.1.ffn_up": block.mlp.up_proj(eye).T, "token_embd": trunk.embed_tokens(torch.arange(704))}
+    assert all(torch.equal(torch.tensor(stored[f"{name}.weight"]), weight) for name, weight in used.items())

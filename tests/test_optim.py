@@ -13,7 +13,7 @@ def test_updates_match_torchs_optimizers(kind):
     torch.manual_seed(0)
     start = {name: torch.randn(shape) for name, shape in SHAPES.items()}
     ours, theirs = ({name: torch.nn.Parameter(value.clone()) for name, value in start.items()} for _ in range(2))
-    settings = Optimization(optimizer=kind, embedding_lr_scale=2, beta1=0.9, momentum=0.95)
+    settings = Optimization(optimizer=kind, embedding_scale=2, beta1=0.9, momentum=0.95)
     optimizer = Optimizer(ours, settings, torch.bfloat16)  # torch's Muon always works in bfloat16
     embedding, norm, *matrices = theirs.values()
     groups = [{"params": [embedding], "lr": 0.02, "weight_decay": 0.05}, {"params": [norm], "weight_decay": 0}]

@@ -27,7 +27,7 @@ def assert_as_one_process(flags, tmp_path, tolerance=1e-4):
 
 
 def rewind(folder, step):
-    (folder / "model").rename(folder / f"discarded_{step}")
+    runs.result_of(folder).rename(folder / f"discarded_{step}")
     for path in runs.checkpoints(folder):
         if runs.step_of(path) > step:
             path.rename(folder / f"{path.name}_{step}")

@@ -1,0 +1,101 @@
+"""Adapters as files in PEFT's format, and merging one into its base."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from errors import UserError
+from files import read_json, write_json
+
+CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+A, B, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+UNSUPPORTED = (
+    "use_dora modules_to_save rank_pattern alpha_pattern fan_in_fan_out lora_bias layer_replication "
+    "target_parameters alora_invocation_tokens use_qalora"
+).split()
+
+
+@dataclass
+class Adapter:
+    base: str
+    rank: int
+    alpha: float
+    targets: list[str]
+    rows: dict[str, list[int]]  # token ids whose whole rows are trained, by EMBEDDING or HEAD
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def read_config(folder: Path) -> Adapter:
+    saved = read_json(folder / CONFIG)
+    unknown = [key for key in UNSUPPORTED if saved.get(key)]
+    unknown += [key for key, value in (("peft_type", "LORA"), ("bias", "none")) if saved.get(key, value) != value]
+    # The other initialisations change the base as well, and those changes are not in the adapter.
+    unknown += ["init_lora_weights"] * (saved.get("init_lora_weights", True) not in (True, False, "gaussian", "eva"))
+    if unknown:
+        raise UserError(f"{folder / CONFIG} sets {unknown[0]}, which onebee does not implement. Merge it with peft.")
+    rows = saved.get("trainable_token_indices") or {}
+    rows = (
+        {EMBEDDING: rows}
+        if isinstance(rows, list)
+        else {HEAD if HEAD in key else EMBEDDING: ids for key, ids in rows.items()}
+    )
+    alpha = saved["lora_alpha"] * (math.sqrt(saved["r"]) if saved.get("use_rslora") else 1)
+    return Adapter(saved.get("base_model_name_or_path") or "", saved["r"], alpha, saved["target_modules"], rows)
+
+
+def write_config(folder: Path, adapter: Adapter) -> None:
+    rows = adapter.rows if HEAD in adapter.rows else adapter.rows.get(EMBEDDING)
+    saved = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_dropout": adapter.dropout,
+        "target_modules": adapter.targets,
+        "bias": "none",
+    }
+    write_json(folder / CONFIG, saved | ({"trainable_token_indices": rows} if rows else {}))
+
+
+def summed(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """In float32 and in one place, so that export finds the very values that 4-bit-aware training rounded."""
+    return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
+
+
+def merged(
+    base: Iterable[tuple[str, Tensor]], adapter: Adapter, tensors: dict[str, Tensor], rounding: str
+) -> Iterator[tuple[str, Tensor]]:
+    """`rounding` is the method, if the result is to have the rounding that training saw."""
+    from quantize import NF4, round_q4_0
+
+    tensors = dict(tensors)
+    for name, weight in base:
+        module = name.removesuffix(".weight")
+        if rounding == "qlora" and weight.ndim == 2 and ".layers." in name:
+            weight = NF4(weight)(torch.float32)
+        try:
+            if module + A in tensors:
+                weight = summed(weight, tensors.pop(module + A), tensors.pop(module + B), adapter.scale)
+            if module in adapter.rows:
+                weight = weight.float().index_copy(
+                    0, torch.tensor(adapter.rows[module]), tensors.pop(module + ROWS).float()
+                )
+        except (KeyError, RuntimeError, IndexError):
+            raise UserError(
+                f"the adapter does not fit {name} of its base. Give the right one with --adapter_base."
+            ) from None
+        yield name, round_q4_0(weight) if rounding == "qat" else weight
+    if tensors:  # or the adapter would silently do less than it was trained to
+        raise UserError(
+            f"the adapter's {next(iter(tensors))} has no place in the base. Check --adapter_base, or merge with peft."
+        )

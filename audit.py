@@ -1,0 +1,90 @@
+"""Looks through a release folder and its training data for what must not be published."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import conversations
+import privacy
+from card import TODO
+from config.settings import Export, Reading
+from corpus import documents_in
+from documents import read_lines
+from errors import UserError
+from files import digest
+from markup import table
+
+LOCAL_PATH = re.compile(
+    r"(?<![\w:/.)<])/(?:home|Users|root|mnt|media|data|tmp|scratch|work\w*|opt|srv|var)/[^\s\"']+|\b[A-Z]:\\+\w[^\s\"']*"
+)
+BINARY = {".safetensors", ".gguf", ".png"}
+EXPECTED = BINARY | {".json", ".md", ".txt", ".jinja", ""}
+Finding = tuple[str, str, str]  # where, what, and the evidence that its id depends on
+
+
+def in_folder(folder: Path) -> Iterator[Finding]:
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        name = path.relative_to(folder).as_posix()
+        if name.startswith(".") and name != ".gitattributes" or path.suffix not in EXPECTED:
+            yield name, "a file that is no part of a release", ""
+        if path.suffix in BINARY:
+            continue
+        for number, line in enumerate(path.read_text("utf-8", "replace").split("\n"), 1):
+            where = f"{name}:{number}"
+            for start, end, kind in privacy.find(line, code=path.suffix == ".json"):
+                yield where, f"personal data or a secret ({kind})", line[start:end]
+            yield from (
+                (where, "a local path", match[0]) for match in LOCAL_PATH.finditer(line) if name != "tokenizer.json"
+            )
+            if TODO in line:
+                yield where, "not filled in: " + line.partition(TODO)[2].strip(": ")[:60], line
+    card = folder / "README.md"
+    if not card.exists() or not any(re.match(r"license: *\S", line) for line in read_lines(str(card))):
+        yield "README.md", "no licence: add a `license:` line to the header, or export with --license", ""
+
+
+def training_texts(paths: list[str], chats: bool, encoding: str) -> Iterator[tuple[str, bool]]:
+    if chats:
+        examples = conversations.read_examples(paths, encoding, [])
+        return ((turn["content"], False) for example in examples for turn in example.messages + example.rejected[-1:])
+    return (
+        (document.text, document.lang == "code")
+        for document in documents_in(paths, Reading(encoding=encoding), "train")
+    )
+
+
+def in_training_data(records: list[dict[str, Any]], given: list[str]) -> Iterator[Finding]:
+    """`given` stands in for the pretraining data. Chats that finetune.py masked were not trained on as they are."""
+    stages: list[tuple[list[str], bool, str]] = [(given, False, "utf-8")] * bool(given)
+    for settings in (record["settings"] for record in records):
+        if isinstance(settings["data"], str):
+            stages += [([settings["data"]], False, "utf-8")] * (not given)
+        elif not settings["mask_personal"] or settings["allow_personal"]:
+            stages.append((settings["data"], True, settings["encoding"]))
+    for paths, chats, encoding in stages:
+        where = ", ".join(Path(path).name for path in paths)
+        try:
+            counts = Counter(
+                kind for text, code in training_texts(paths, chats, encoding) for _, _, kind in privacy.find(text, code)
+            )
+        except UserError:
+            yield where, "this training data could not be read: give its text with --train_data", ""
+        else:
+            yield from ((where, f"the training data holds {n:,} of: {kind}", "") for kind, n in sorted(counts.items()))
+
+
+def run(folder: Path, records: list[dict[str, Any]], settings: Export) -> None:
+    if not (folder / "config.json").exists():
+        raise UserError(f"{folder} is not an exported model. Run the export first, without --audit.")
+    findings = [*in_folder(folder), *in_training_data(records, settings.train_data)]
+    rows = [[digest([where.split(":")[0], what, evidence])[:6], where, what] for where, what, evidence in findings]
+    if rows := [row for row in rows if row[0] not in settings.accept]:
+        print(table(["id", "where", "finding"], rows))
+        raise UserError(f"{len(rows)} findings. Fix each, or keep it knowingly with --accept ID ..., and audit again.")
+    repo = settings.repo or f"YOUR_NAME/{folder.resolve().name}"
+    print("The audit is clear. Nothing has been uploaded; to publish, run:")
+    print(shlex.join(["hf", "upload", repo, str(folder.resolve()), "."]))
+    print(shlex.join(["hf", "repos", "tag", "create", repo, settings.tag]))

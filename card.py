@@ -1,0 +1,140 @@
+"""The model card, from the run's own records. What only the author knows is left for the author."""
+
+import importlib.util
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import batches
+import curves
+import runs
+from config.settings import Export
+from errors import UserError
+from files import read_json, write_text
+from folders import Found
+from markup import literal, table
+
+TODO = "TODO(author)"
+SHOWN = {
+    "pretraining": "total_tokens batch_tokens seq_len anneal_seq_len optimizer lr schedule decay seed dtype",
+    "tuning": "method rank alpha dropout targets epochs batch_size seq_len lr schedule seed dtype",
+}
+USAGE = """```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = {name}
+tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+{inputs}
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))
+```"""
+CHAT_INPUTS = """messages = [{"role": "user", "content": "Hello!"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+TEXT_INPUTS = 'inputs = tokenizer("The", return_tensors="pt")'
+
+
+def history(found: Found) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    """Each training stage's record, the first first, and the outside model that they began from, if any."""
+    link, records = found.lineage(), list[dict[str, Any]]()
+    while link and link["record"]:
+        records.insert(0, link["record"])
+        link = link["record"].get("parent")
+    return records, link
+
+
+def public_name(name: str) -> str:
+    """A Hub name as it is; of a local path, only its last part."""
+    return (
+        "/".join(name.split("/")[3:5])
+        if name.startswith("hf://")
+        else Path(name).name
+        if Path(name).is_absolute()
+        else name
+    )
+
+
+def data_table(record: dict[str, Any]) -> str:
+    if "phases" not in record:
+        stage, files = record["stage"], ", ".join(map(public_name, record["settings"]["data"]))
+        return f"{stage['rows']:,} rows from {literal(files)}, {record['progress']['tokens']:,} tokens in all."
+    phases = batches.cut_at(list(map(batches.phase_from_json, record["phases"])), record["progress"]["step"])
+    rows = []
+    for phase in (phase for phase in phases if phase.end > record["origin"][0]):  # a branch's parent has its own table
+        tokens: Counter[str] = Counter()
+        for stream, count in batches.tokens_by_stream([phase]).items():
+            tokens[stream.split("/")[0]] += count
+        for source, count in (+tokens).most_common():
+            origin = ", ".join(record.get("inputs", {}).get(source, [])) or "the author's files"
+            rows.append([phase.name, phase.seq_len, source, origin, count, f"{count / phase.tokens:.1%}"])
+    return table(["phase", "context", "source", "from", "tokens", "share"], rows)
+
+
+def stage_text(record: dict[str, Any]) -> str:
+    kind, identity = "pretraining" if "phases" in record else "tuning", record["identity"]
+    values = identity | (identity["model"] if kind == "tuning" else {})
+    unused = ("rank", "alpha", "dropout", "targets") if identity.get("method") == "full" else ()
+    shown = {
+        key: identity[key] if values[key] is None else values[key] for key in SHOWN[kind].split() if key not in unused
+    }
+    title = (
+        "Pretraining"
+        if kind == "pretraining"
+        else {"sft": "Fine-tuning", "dpo": "Preference tuning (DPO)"}[record["stage"]["kind"]]
+    )
+    settings = literal(
+        ", ".join(f"{key} {' '.join(value) if isinstance(value, list) else value}" for key, value in shown.items())
+    )
+    return f"### {title}\n\n{data_table(record)}\n\n{record['progress']['step']:,} steps with {settings}."
+
+
+def result_rows(records: list[dict[str, Any]], paths: list[str]) -> list[list[str]]:
+    rows = []
+    for key, value in records[-1]["progress"]["validation"].items() if records else ():
+        for part, number in value.items() if isinstance(value, dict) else [("", value)]:
+            rows.append(["last validation", f"{key.removeprefix('val_')} {part}".strip(), f"{number:.4f}"])
+    for path in map(Path, paths):
+        result = read_json(path)
+        keys = [key for key in ("ppl", "bpb", "acc", "acc_norm", "chance", "pass_rate") if key in result]
+        if not keys:
+            raise UserError(f"{path} is not one model's result from eval.py ppl, choice or rules. Make it with --json.")
+        for key in keys:
+            error = result.get(f"{key}_stderr")
+            rows.append([path.stem, key, f"{result[key]:.4f}" + (f" ± {error:.4f}" if error else "")])
+    return rows
+
+
+def draw_curve(found: Found, folder: Path) -> bool:
+    run = next((path for path in found.folder.parents[:2] if (path / runs.SETTINGS).exists()), None)
+    if not (run and (run / "metrics.jsonl").exists() and importlib.util.find_spec("matplotlib")):
+        return False
+    curves.draw({"training": run}, folder / "curves.png", found.record["progress"]["step"])
+    return True
+
+
+def write(found: Found, folder: Path, settings: Export) -> None:
+    (records, base), shape = history(found), found.shape
+    name = settings.repo or Path(settings.out).resolve().name
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "license": settings.license}
+    header["base_model"] = base["name"] if base and not Path(base["name"]).is_absolute() else ""
+    origin = "It was trained from random weights."
+    if base:
+        licence = literal(base["licence"]) or f"{TODO}: the base model's licence"
+        origin = f"It is based on {literal(public_name(base['name']))} (licence: {licence})."
+    chats = "stage" in records[-1] if records else False
+    sections = {
+        "Intended use": f"{TODO}: what this model is for, and what it must not be used for.",
+        "Usage": USAGE.format(name=json.dumps(name, ensure_ascii=False), inputs=CHAT_INPUTS if chats else TEXT_INPUTS),
+        "Training": "\n\n".join([*map(stage_text, records), f"Data licences: {TODO}: the terms of each source."])
+        * bool(records),
+        "Results": table(["from", "measure", "value"], result_rows(records, settings.results))
+        + "\n\n![Training curves](curves.png)" * draw_curve(found, folder),
+        "Limits": f"It reads at most {shape.max_len:,} tokens. A model of this size states falsehoods fluently, "
+        "may repeat its training text and that text's biases, and can be led to write harmful things.\n\n"
+        f"{TODO}: the failures you saw.",
+        "Licence": literal(settings.license) or f"{TODO}: choose a licence that the base model and the data allow.",
+        "Reporting problems": f"{TODO}: where to report harmful output, personal data or other faults.",
+    }
+    front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items() if value)
+    summary = f"A decoder of {shape.parameters:,} parameters in {shape.layers} layers, exported with onebee. {origin}"
+    body = "".join(f"\n\n## {heading}\n\n{text}" for heading, text in sections.items() if text)
+    write_text(folder / "README.md", f"---\n{front}---\n\n# {literal(name)}\n\n{summary}{body}\n")

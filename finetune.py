@@ -1,0 +1,179 @@
+"""Fine-tunes a model on chats, or with DPO on preference pairs. The same command run again resumes.
+
+python finetune.py [CONFIG] --base MODEL --data FILE ... --out_dir DIR [--method lora|qlora|qat|full]
+
+MODEL is a model folder, a run folder, a Hub name, or an adapter to go on training.
+"""
+
+import config
+from config.settings import Finetune, Optimization, Tuning
+
+if __name__ == "__main__":
+    config.precheck(Finetune, __doc__)
+
+import os
+import time
+from dataclasses import asdict, replace
+from datetime import timedelta
+from pathlib import Path
+
+import adapters
+import chat
+import folders
+import lora
+import model as models
+import parallel
+import runs
+import train
+import tuning
+from adapters import Adapter
+from errors import UserError, plain_errors
+from files import digest, read_json, write_json
+from markup import printable
+from monitor import peak_memory
+from optim import Optimizer
+from parallel import World
+from task import Task
+from tokenizer import Tokenizer
+
+RATES = {"sft": {"adapter": 1e-3, "full": 5e-5}, "dpo": {"adapter": 5e-5, "full": 2e-6}}
+RESERVE = 1.5
+
+
+def adapter_for(found: folders.Found, tokenizer: Tokenizer, rows: tuning.Rows, settings: Finetune) -> Adapter:
+    used = {
+        token
+        for row in rows.train
+        for sample in row.samples
+        for token in tokenizer.control_ids.intersection(sample.ids)
+    }
+    ids = used - {tokenizer.end_of_text, tokenizer.start} if settings.train_chat_tokens else set()
+    tables = [adapters.EMBEDDING] + [adapters.HEAD] * (not found.shape.tied)
+    dropout = 0.0 if settings.method == "qat" else settings.dropout  # dropout has no form as a rounded matrix
+    if found.adapter and found.base:  # it keeps its own rank, targets and rows
+        return replace(found.adapter, base=found.base.name, dropout=dropout)
+    targets = [f"{target}_proj" for target in settings.targets]
+    return Adapter(
+        found.name, settings.rank, settings.alpha, targets, dict.fromkeys(tables, sorted(ids)) if ids else {}, dropout
+    )
+
+
+def build(found: folders.Found, adapter: Adapter | None, settings: Finetune, world: World) -> models.Decoder:
+    """Full tuning is sharded like pretraining. With an adapter every rank holds the base."""
+    model = models.Decoder(found.shape, parallel.choose_dtype(settings.dtype, world.device))
+    if adapter:
+        base, earlier = found.base or found, folders.read_adapter(found) if found.adapter else {}
+        lora.attach(model, models.read_weights(base), adapter, settings.method, world.device, settings.seed, earlier)
+    train.tune(model, settings, world, dynamic=True)
+    if not adapter:
+        parallel.shard(model, world)
+        parallel.fill(model.to_empty(device=world.device), models.read_weights(found))
+    return model
+
+
+def add_references(task: Task, rows: tuning.Rows, key: str, settings: Finetune, world: World) -> None:
+    """DPO's reference is the model as it is now, before any step or checkpoint has touched it."""
+    path, both = Path(settings.out_dir, "reference.json"), rows.train + rows.val
+    saved = world.from_first(lambda: read_json(path) if path.exists() else {})
+    if saved.get("key") != key:
+        world.say("scoring every pair with the starting model")
+        with train.evaluating(task.model):
+            saved = {
+                "key": key,
+                "values": tuning.pair_advantages(task.model, both, settings.micro_tokens, world).tolist(),
+            }
+        world.from_first(lambda: write_json(path, saved))
+    for row, value in zip(both, saved["values"], strict=True):
+        row.reference = value
+
+
+def pilot(task: Task, rows: tuning.Rows, settings: Finetune, world: World) -> str:
+    """Trains a few micro-batches and keeps nothing. The first is the fullest there can be, for the peak memory."""
+    optimizer = Optimizer(task.trained, settings, task.model.dtype)
+    longest = sorted(rows.train, key=lambda row: -row.tokens)[: settings.batch_size]
+    bins = tuning.own_bins(longest, rows.pairs, settings.micro_tokens, world)
+    fullest = tuning.pack(max(bins, key=lambda members: sum(row.tokens for row in members)), rows.pairs, world.device)
+    usual = [packed for number in range(1, 4) for packed in task.batch(number).micro_batches][:3]
+    times = [time.perf_counter()]
+    for packed in [fullest, *usual]:
+        step = replace(task.batch(1), micro_batches=[packed])
+        train.update(task, step, optimizer, train.Progress(), 0.0, world, lambda: False)
+        times.append(time.perf_counter())
+    speed = world.size * sum(sum(packed.lengths) for packed in usual) / (times[-1] - times[1])
+    per_epoch, memory = sum(row.tokens for row in rows.train), peak_memory(world.device)
+    seconds = per_epoch * (settings.epochs + 0.4 * rows.pairs) / speed  # the reference is a forward pass
+    cost = f", cost {RESERVE * seconds / 3600 * settings.price_per_hour:.2f}" * bool(settings.price_per_hour)
+    expected, budget = (timedelta(seconds=round(factor * seconds)) for factor in (1, RESERVE))
+    return (
+        f"pilot: {speed:,.0f} tokens/s, peak memory {memory:.1f} GiB\n"
+        f"{settings.epochs:g} epochs of {per_epoch:,} tokens: {task.steps:,} steps in about {expected}\n"
+        f"budget with a {RESERVE}x reserve: {budget}, {RESERVE * memory:.1f} GiB{cost}"
+    )
+
+
+def finetune(settings: Finetune, world: World) -> None:
+    found = folders.find(settings.base, settings.adapter_base)
+    if found.folder.resolve().is_relative_to(Path(settings.out_dir).resolve()):
+        raise UserError(f"--base is inside --out_dir {settings.out_dir}. Give the new run a new folder.")
+    tokenizer, seq_len = found.tokenizer(), min(settings.seq_len, found.shape.max_len)
+    rows = tuning.read_rows(settings, tokenizer, seq_len)
+    if found.shape.max_len < settings.seq_len:
+        world.say(f"the model's context is {seq_len}, so that is the longest row")
+    world.say("\n".join(map(printable, rows.notes)))
+    if settings.preview:
+        for row in rows.train[: settings.preview]:
+            world.say("\n".join([f"\n--- {row.origin}", *(printable(chat.marked(tokenizer, s)) for s in row.samples)]))
+        return
+
+    method = settings.method or (found.method if found.adapter else "lora")
+    stage, kind = "dpo" if rows.pairs else "sft", "full" if method == "full" else "adapter"
+    settings = replace(settings, method=method, lr=settings.lr or RATES[stage][kind])  # type: ignore[arg-type]
+    settings.embedding_scale = settings.embedding_scale or found.record.get("identity", {}).get("embedding_scale", 1.0)
+    adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
+    model = build(found, adapter, settings, world)
+    task = tuning.task_of(model, tokenizer, rows, settings, world)
+    task.adapter = adapter
+    count = sum(parameter.numel() for parameter in task.trained.values())
+    world.say(
+        f"{stage} with {method}: {count:,} trained parameters on {found.shape.parameters:,}, {task.steps:,} steps, "
+        f"{world.size} x {world.device.type}, {str(model.dtype).removeprefix('torch.')}"
+    )
+    if settings.dry_run:
+        world.say(pilot(task, rows, settings, world))
+        return
+
+    base = world.from_first(lambda: folders.fingerprint(found.base or found))
+    identity = config.values_of(settings, Tuning, Optimization) | {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "model": {"method": method, "base": base}
+        | (asdict(adapter) | {"base": base, "dropout": None} if adapter else {}),
+        "start": world.from_first(lambda: folders.fingerprint(found)) if found.adapter else base,
+        "data": digest([[vars(sample) for sample in row.samples] for row in rows.train + rows.val])[:16],
+    }
+    task.record = {
+        "identity": identity,
+        "settings": asdict(settings)
+        | {"data": [name if "://" in name else os.path.abspath(name) for name in settings.data]},
+        "stage": {"kind": stage, "rows": len(rows.train), "validation_rows": len(rows.val)},
+        "parent": found.lineage(),
+    }
+    with train.opened_run(settings, identity, world) as point:
+        if point and point.name in runs.RESULTS:
+            world.say(f"{settings.out_dir} is finished; its result is in {point}")
+            return
+        if rows.pairs:
+            add_references(
+                task, rows, digest([identity[key] for key in ("start", "data", "dtype", "method")]), settings, world
+            )
+        train.fit(task, settings, world, point)
+
+
+def main() -> None:
+    settings = config.parse(Finetune, __doc__)
+    with parallel.joined(settings.device) as world, train.memory_advice(settings):
+        finetune(settings, world)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main()

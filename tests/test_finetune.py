@@ -1,0 +1,241 @@
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import NAMES, contents, curve, read_jsonl, refused, run, shell, write_jsonl
+from test_model import random_reference
+from test_parallel import rewind
+
+import adapters
+import chat
+import config
+import conversations
+import finetune
+import folders
+import model as models
+import tuning
+from config.settings import Finetune, Sampling
+from parallel import World
+from quantize import NF4
+
+CPU = World(torch.device("cpu"))
+METHODS = ["lora", "qlora", "qat", "full"]
+
+
+@pytest.fixture
+def flags(tuning_flags):
+    return tuning_flags
+
+
+def built(*arguments):
+    settings = config.parse(Finetune, "", [*map(str, arguments), "--out_dir", "unused", "--dtype", "float32"])
+    found = folders.find(settings.base)
+    rows = tuning.read_rows(settings, found.tokenizer(), 256)
+    adapter = finetune.adapter_for(found, found.tokenizer(), rows, settings)
+    model = finetune.build(found, adapter, settings, CPU)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model, adapter, rows
+
+
+def in_peft(base, model, adapter, folder):
+    trained = {adapters.PREFIX + name: p.data for name, p in model.named_parameters() if p.requires_grad}
+    adapters.write_config(folder, adapter)
+    folders.write_safetensors(folder / adapters.WEIGHTS, trained)
+    return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
+
+
+def log_probabilities(reference, samples):
+    """Padded, with full logits: the usual way."""
+    width = max(len(sample.ids) for sample in samples)
+    ids, trained = (
+        torch.tensor([row + [0] * (width - len(row)) for row in rows])
+        for rows in zip(*((s.ids, s.trained) for s in samples), strict=True)
+    )
+    nats = F.cross_entropy(reference(input_ids=ids[:, :-1]).logits.transpose(1, 2), ids[:, 1:], reduction="none")
+    return -(nats * trained[:, 1:]).sum(1)
+
+
+def assert_same_gradients(model, reference):
+    theirs = {
+        name.replace(".default", "").removeprefix(adapters.PREFIX): p.grad for name, p in reference.named_parameters()
+    }
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert parameter.grad.norm() > 0
+            torch.testing.assert_close(parameter.grad, theirs[name], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3"])
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_packed_loss_and_gradients_match_padded_peft(method, family, data, chats, tmp_path):
+    base = random_reference(family, tmp_path / "base", data)
+    for name, parameter in base.named_parameters():
+        if method == "qlora" and name.endswith("proj.weight"):
+            parameter.data = NF4(parameter.data)(torch.float32)
+    model, adapter, rows = built(
+        "--base", tmp_path / "base", "--data", chats, "--method", method, "--activation_checkpointing"
+    )
+    reference = in_peft(base, model, adapter, tmp_path)
+    objective, report = tuning.loss_of(model, tuning.pack(rows.train[:6], False, CPU.device), None)
+    expected = -log_probabilities(reference, [row.samples[0] for row in rows.train[:6]]).sum()
+    ((objective + expected) / report[0, 1]).backward()
+    assert report[0].tolist() == pytest.approx(
+        [expected.item(), sum(row.answer_tokens for row in rows.train[:6])], rel=1e-5
+    )
+    assert_same_gradients(model, reference)
+
+
+def test_dpo_has_the_loss_and_gradients_of_its_definition(data, pairs, tmp_path):
+    base = random_reference("qwen3", tmp_path / "base", data)
+    model, adapter, rows = built("--base", tmp_path / "base", "--data", pairs, "--method", "lora")
+    chosen, samples = rows.train[:5], [sample for row in rows.train[:5] for sample in row.samples]
+    before = log_probabilities(base, samples).detach()
+    for row, value in zip(chosen, before[::2] - before[1::2], strict=True):
+        row.reference = value.item()
+    reference = in_peft(base, model, adapter, tmp_path)
+    gains = log_probabilities(reference, samples) - before
+    expected = -F.logsigmoid(0.1 * (gains[::2] - gains[1::2])).sum()
+    objective, report = tuning.loss_of(model, tuning.pack(chosen, True, CPU.device), 0.1)
+    (objective + expected).backward()
+    assert report[0].tolist() == pytest.approx([expected.item(), 5], rel=1e-4)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_learns_resumes_exactly_and_loads_as_trained(method, flags, tmp_path):
+    flags += ["--method", method, "--dropout", 0.1]
+    run("finetune", *flags)
+    (first, _), (last, _) = losses = curve(tmp_path / "run", "val_loss", "step")
+    assert last < first and [step for _, step in losses] == [4, 8]
+    result = tmp_path / "run" / ("model" if method == "full" else "adapter")
+    model, tokenizer = models.load(tmp_path / "run")
+    rows = tuning.read_rows(config.parse(Finetune, "", list(map(str, flags))), tokenizer, 64)
+    assert tuning.validate(model, rows, 0, 64, CPU)["val_loss"] == pytest.approx(last, abs=1e-5)
+    weights = {name: value for name, value in contents(result).items() if name.endswith("safetensors")}
+    rewind(tmp_path / "run", 4)
+    assert models.load(tmp_path / "run")[0].shape == model.shape
+    run("finetune", *flags)
+    assert weights and weights.items() <= contents(result).items()
+
+
+@pytest.mark.parametrize(("method", "kind"), [("qlora", "chats"), ("full", "pairs")])
+def test_micro_batches_and_ranks_do_not_change_the_update(method, kind, flags, tmp_path, request):
+    flags[3] = request.getfixturevalue(kind)
+    flags += ["--method", method, "--batch_size", 18, "--lr", 1e-3, "--prompts", "hi"]
+    run("finetune", *flags)
+    run("finetune", *flags, "--micro_tokens", 1, "--out_dir", tmp_path / "unpacked")
+    shell("finetune", *flags, "--micro_tokens", 40, "--out_dir", tmp_path / "ranks", ranks=2)
+    for name in ("unpacked", "ranks"):
+        for keys in (("loss", "grad_norm"), ("val_loss",)):
+            np.testing.assert_allclose(curve(tmp_path / name, *keys), curve(tmp_path / "run", *keys), atol=1e-4)
+
+
+def test_adapters_go_to_peft_and_back(flags, trained, tmp_path):
+    run("finetune", *flags)
+    base, ids = transformers.AutoModelForCausalLM.from_pretrained(trained / "model"), torch.randint(4, 700, (1, 30))
+    ids[0, ::7] = 3
+    untuned = base(ids).logits
+    theirs = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")(input_ids=ids).logits
+    torch.testing.assert_close(models.load(tmp_path / "run")[0](ids), theirs, atol=1e-4, rtol=0)
+    assert not torch.allclose(theirs, untuned, atol=0.01)
+    options = peft.LoraConfig(
+        r=3, lora_alpha=7, target_modules=["q_proj", "down_proj"], init_lora_weights=False, use_rslora=True
+    )
+    made = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(trained / "model"), options)
+    made.save_pretrained(tmp_path / "peft")
+    torch.testing.assert_close(models.load(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0)
+    run("finetune", *flags, "--base", tmp_path / "peft", "--out_dir", tmp_path / "further")
+    assert adapters.read_config(tmp_path / "further/adapter").rank == 3
+    saved = tmp_path / "peft" / adapters.CONFIG
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"use_dora": True}))
+    assert "use_dora" in refused("export", tmp_path / "peft", tmp_path / "out")
+
+
+def test_a_wrong_base_is_refused_and_a_moved_one_accepted(flags, trained, tmp_path):
+    copy = shutil.copytree(trained / "model", tmp_path / "base")
+    run("finetune", *flags, "--base", copy)
+    copy.rename(tmp_path / "moved")
+    assert "--adapter_base" in refused("export", tmp_path / "run", tmp_path / "out")
+    other = trained / "checkpoints/step_0000010"
+    assert "not the base" in refused("export", tmp_path / "run", tmp_path / "out", "--adapter_base", other)
+    run("export", tmp_path / "run", tmp_path / "out", "--adapter_base", tmp_path / "moved")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_dpo_starts_from_the_tuned_model_and_learns_the_preference(method, flags, pairs, tmp_path):
+    run("finetune", *flags, "--method", method)
+    options = ["--base", tmp_path / "run", "--data", pairs, "--out_dir", tmp_path / "dpo", *flags[6:]]
+    run("finetune", *options, *["--method", "full"] * (method == "full"))
+    before = curve(tmp_path / "dpo")
+    assert before[0][0] == pytest.approx(np.log(2), abs=1e-5) and curve(tmp_path / "dpo", "val_loss")[-1][0] < 0.65
+    rewind(tmp_path / "dpo", 4)
+    (tmp_path / "dpo/reference.json").unlink()
+    run("finetune", *options, *["--method", "full"] * (method == "full"))
+    assert curve(tmp_path / "dpo") == before
+
+
+def test_our_own_base_learns_to_stop(flags, trained, tmp_path):
+    run("finetune", *flags, "--epochs", 15, "--lr", 1e-2)
+    stops = []
+    for name in (trained, tmp_path / "run"):
+        model, tokenizer = models.load(name)
+        prompts = [chat.prompt_ids(tokenizer, [{"role": "user", "content": f"{word} unseen"}]) for word in NAMES]
+        stops.append(sum(stop for _, stop in models.complete(model, tokenizer, prompts, Sampling(20, temperature=0.5))))
+    assert stops[0] <= 1 and stops[1] >= 7
+
+
+def test_preview_and_dry_run_report_and_write_nothing(flags, tmp_path, capsys):
+    rows = [{"question": "Mail?", "answer": "ann@corp.com"}] * 2 + [
+        {"question": "Long?", "answer": "word " * 99},
+        {"x": 1},
+    ]
+    flags[3] = write_jsonl(tmp_path / "a.jsonl", rows)
+    run("finetune", *flags, "--preview", 1)
+    run("finetune", *flags, "--dry_run", "--price_per_hour", 2)
+    printed = capsys.readouterr().out
+    expected = (
+        "⟦user1@example.com<|im_end|>⟧",
+        "1 exact dup",
+        "a.jsonl:3: longer than",
+        "row 4: skipped",
+        "1.5x reserve",
+    )
+    assert all(part in printed for part in expected) and not (tmp_path / "run").exists()
+    assert "no row is left" in refused("finetune", *flags, "--seq_len", 5)
+
+
+def test_rows_from_templates_and_from_a_model_are_marked_and_train(flags, data, tmp_path, monkeypatch):
+    templates = [{"user": "{instruction} {start}", "assistant": "{rest}"}, {"user": "{text}", "assistant": "{text}"}]
+    (tmp_path / "seeds.txt").write_text("Go on {text}:\n")
+    options = ["--input", data, "--passage_chars", 160, "--rows", 40]
+    run(
+        "instruct",
+        tmp_path / "a.jsonl",
+        *options,
+        "--templates",
+        write_jsonl(tmp_path / "t.jsonl", templates),
+        "--seeds",
+        tmp_path / "seeds.txt",
+    )
+    rows = read_jsonl(tmp_path / "a.jsonl")
+    assert {row["made_by"]["template"] for row in rows} == {"t.jsonl:1"}  # the second only echoes
+    assert all(row["messages"][0]["content"].startswith("Go on {text}: ") for row in rows)
+    assert len(conversations.read_examples([str(tmp_path / "a.jsonl")], "utf-8", [])) == len(rows)
+    replies = iter(
+        [
+            [("Why?", True), ("Why?", True), ("No question.", True), ("How?", True)],
+            [("So.", True)] * 3 + [("So", False)],
+        ]
+    )
+    monkeypatch.setattr(models, "complete", lambda *arguments: next(replies))
+    run("instruct", tmp_path / "b.jsonl", *options, "--rows", 4, "--model", flags[1])
+    (row,) = read_jsonl(tmp_path / "b.jsonl")
+    assert [turn["content"] for turn in row["messages"]] == ["Why?", "So."] and row["made_by"][
+        "method"
+    ] == "model-written"
