@@ -1,0 +1,135 @@
+"""Exports in programs that `make test` does not install. docs/development.md says how to run these."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+from helpers import CHINESE, ENGLISH, SMOLLM, run, sample_documents
+from test_model import random_reference
+
+import model as models
+import tokenizer as tokenizing
+from config.settings import Sampling
+
+pytestmark = pytest.mark.slow
+llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on the PATH")
+TEXTS = [CHINESE[0], ENGLISH + " It's 12345.67, x² ＡＢ 👍", sample_documents()["code"][0]]
+
+
+def llama_ids(path, text, tmp_path):
+    (tmp_path / "text").write_text(text, encoding="utf-8")
+    argv = ["llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--log-disable", "--no-escape"]
+    return ast.literal_eval(subprocess.run(argv, capture_output=True, text=True, check=True).stdout)
+
+
+def llama_text(path, prompt, count):
+    options = f"-n {count} --temp 0 -no-cnv --no-display-prompt -ctk f32 -ctv f32 -fa off -t 1 -c 256".split()
+    result = subprocess.run(
+        ["llama-completion", "-m", path, "-p", prompt, *options],
+        capture_output=True,
+        check=True,
+        stdin=subprocess.DEVNULL,
+    )
+    return result.stdout.decode(errors="replace").strip()
+
+
+def our_text(folder, prompt, count):
+    model, tokenizer = models.load(folder)
+    return models.complete(model, tokenizer, [tokenizer.encode(prompt)], Sampling(count, temperature=0))[0][0].strip()
+
+
+@llama_cpp
+@pytest.mark.parametrize("name", ["ours", "llama3", "qwen2", "qwen3", SMOLLM])
+def test_llama_cpp_gives_our_ids_and_greedy_text(name, trained, data, tmp_path):
+    source = {"ours": trained, SMOLLM: SMOLLM}.get(name, tmp_path / "base")
+    if source == tmp_path / "base":
+        random_reference(name, source, data)
+    run("export", source, tmp_path / "out", "--gguf", "f16", "q8_0", "q4_0", "--dtype", "float32")
+    path, prompt = tmp_path / "out/model-f16.gguf", ENGLISH[:70]
+    for text in TEXTS:
+        assert llama_ids(path, text, tmp_path) == tokenizing.load(tmp_path / "out").encode(text)
+    assert llama_text(path, prompt, 12) == our_text(tmp_path / "out", prompt, 12) != ""
+    for kind in ("q8_0", "q4_0") if name == SMOLLM else ():
+        assert "Paris" in llama_text(tmp_path / f"out/model-{kind}.gguf", "The Eiffel Tower is in the city of", 4)
+
+
+@llama_cpp
+def test_llama_cpp_gives_the_ids_of_a_sentencepiece_style_tokenizer(data, tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    controls = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    lines = "\n".join(sample_documents()["en"]).splitlines()
+    backend.train_from_iterator(lines, tokenizers.trainers.BpeTrainer(vocab_size=704, special_tokens=controls))
+    layout = json.loads(backend.to_str())
+    layout["model"]["byte_fallback"], layout["added_tokens"] = True, layout["added_tokens"][:3]
+    layout["pre_tokenizer"] |= {"prepend_scheme": "first", "split": False}
+    tokenizer = tokenizing.Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(layout)), {"bos_token": "<s>"})
+    random_reference("llama2", tmp_path / "base", data)
+    tokenizer.save(tmp_path / "base")
+    run("export", tmp_path / "base", tmp_path / "out", "--gguf", "f16")
+    for text in TEXTS:
+        assert llama_ids(tmp_path / "out/model-f16.gguf", text, tmp_path) == tokenizer.encode(text)
+
+
+@pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="needs TRANSFORMERS_4, a folder with that release")
+def test_transformers_4_gives_our_ids_and_logits(trained, tmp_path):
+    run("export", trained, tmp_path / "out")
+    script = """
+import json, sys, torch, transformers as t
+assert t.__version__.startswith("4.57")
+tokenizer, model = t.AutoTokenizer.from_pretrained(sys.argv[1]), t.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+inputs = [tokenizer(text, return_tensors="pt") for text in json.loads(sys.argv[2])]
+logits = model.float()(inputs[0].input_ids[:, :64]).logits
+print(json.dumps([[row.input_ids[0].tolist() for row in inputs], logits.tolist()]))
+"""
+    argv, env = [sys.executable, "-c", script, tmp_path / "out", json.dumps(TEXTS)], os.environ.copy()
+    env["PYTHONPATH"] = env["TRANSFORMERS_4"]
+    ids, logits = json.loads(subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=True).stdout)
+    model, tokenizer = models.load(tmp_path / "out")
+    assert ids == tokenizer.encode_batch(TEXTS) and model.shape.rope_theta == 50_000
+    torch.testing.assert_close(model(torch.tensor([ids[0][:64]])), torch.tensor(logits), atol=1e-4, rtol=0)
+
+
+def test_the_dpo_loss_is_trls(data, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import transformers
+
+    import tuning
+
+    start = random_reference("qwen3", tmp_path / "start", data)
+    policy = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
+    for parameter in policy.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    policy.save_pretrained(tmp_path / "policy")
+    # TRL also trains the line break after the end token, so this template has none.
+    tokenizer = tokenizing.load(data)
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>\\n", "<|im_end|>")
+    tokenizer.save(tmp_path / "policy")
+    turns = [
+        [{"role": role, "content": text[:size]}]
+        for text in TEXTS
+        for role, size in (("user", 9), ("assistant", 30), ("assistant", 17))
+    ]
+    records = [dict(zip(("prompt", "chosen", "rejected"), turns[row : row + 3], strict=True)) for row in (0, 3, 6)]
+    arguments = trl.DPOConfig(
+        tmp_path / "trl", beta=0.1, use_cpu=True, bf16=False, report_to=[], per_device_eval_batch_size=3
+    )
+    rows = datasets.Dataset.from_list(records)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "policy")
+    trainer = trl.DPOTrainer(policy, start, arguments, train_dataset=rows, eval_dataset=rows, processing_class=theirs)
+    pairs, world = (
+        tuning.encoded(list(map(tuning.conversations.example_of, records)), tokenizer, 256, {}),
+        tuning.World(torch.device("cpu")),
+    )
+    for row, value in zip(
+        pairs, tuning.pair_advantages(models.load(tmp_path / "start")[0], pairs, 999, world), strict=True
+    ):
+        row.reference = value.item()
+    _, report = tuning.loss_of(models.load(tmp_path / "policy")[0], tuning.pack(pairs, True, world.device), 0.1)
+    assert report[0, 0].item() / 3 == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-5)
