@@ -1,6 +1,6 @@
 """Which tokens each pretraining step reads: a pure function of the seed, the data, the phases and the step.
 
-A stream is cut into lanes of about 32 sequences. A round takes one sequence from every lane, in a shuffled
+A stream is cut into lanes of at least 32 sequences. A round takes one sequence from every lane, in a shuffled
 order, and the next round moves along. What has been read is then a few numbers, whatever the sequence
 length, so a later phase with a longer context goes on without reading anything twice.
 """
@@ -17,6 +17,7 @@ from mixing import shares
 from shards import Stream
 
 LANE_SEQUENCES = 32
+MOST_LANES = 2048  # long lanes leave room for a much longer context later
 
 
 class Cursor(NamedTuple):
@@ -54,7 +55,7 @@ def advance(cursor: Cursor, rows: int, seq_len: int, tokens: int) -> Cursor:
         offset, used = offset + last_len, 0
     left = (tokens // lanes - offset) // seq_len * lanes - used if lanes else 0
     if rows >= left:
-        lanes = max(1, tokens // (LANE_SEQUENCES * seq_len))
+        lanes = min(MOST_LANES, max(1, tokens // (LANE_SEQUENCES * seq_len)))
         epochs, rows = divmod(rows - left, tokens // lanes // seq_len * lanes)
         epoch, offset, used = epoch + 1 + epochs, 0, 0
     rounds, used = divmod(used + rows, lanes)

@@ -62,11 +62,9 @@ class Saver:
         if self.world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
         self.gather(None)
-        where: dict[str, Any] = {
-            "checkpoint_id": partial,
-            "process_group": self.group,
-            "no_dist": not self.group,
-        }
+        # Copying ahead from a new thread would open a context on GPU 0 for every rank.
+        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+        where: dict[str, Any] = {"storage_writer": writer, "process_group": self.group, "no_dist": not self.group}
         # async_save returns once it has copied the tensors, and training may then change them.
         future: Any = dcp.async_save(state, **where) if self.background else None
         write = future.result if future else lambda: dcp.save(state, **where)

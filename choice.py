@@ -1,7 +1,7 @@
 """Multiple choice by likelihood: the published task shapes, their prompts, and the scores."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,7 @@ from model import Decoder
 from tokenizer import Tokenizer
 
 LETTERS = "ABCDEFGHIJ"
-SPLIT = re.compile(r"_(?:dev|val|test)$")
+SPLITS = ("", "val", "valid", "validation", "test", "dev", "train")  # test sets are often published without answers
 
 
 @dataclass
@@ -39,11 +39,13 @@ class Case:
 
 
 def gold_of(answer: Any, labels: Sequence[str], choices: list[str]) -> int:
-    """A label, else a number counted from 0, else the answer's text."""
+    """A label, a number counted from 0, or the answer's text."""
     text = str(answer).strip()
     if text.upper() in labels[: len(choices)]:
         return labels.index(text.upper())
     if text.isdigit() and int(text) < len(choices):
+        if isinstance(answer, str) and text in choices and choices.index(text) != int(text):
+            raise ValueError(f"the answer {answer!r} may be a choice's text or its number; give a letter")
         return int(text)
     if text in choices:
         return choices.index(text)
@@ -119,29 +121,26 @@ def read_items(file: sources.Input, encoding: str) -> list[Item]:
     return items
 
 
-def task_files(path: str) -> list[tuple[str, sources.Input, sources.Input | None]]:
-    """Each task's name, its file, and its few-shot file. Beside a dev folder, val is scored, or else test."""
-    files = [
-        file for file in sources.download(sources.find([path], quiet=True), None) if suffix_of(file.name) in TABLES
-    ]
-    tasks = []
-    for file in files:
-        place = Path(file.name)
-        stem, folder, top = SPLIT.sub("", place.name.split(".")[0]), place.parent.name, place.parent.parent
-        shots = None
-        if folder in ("dev", "val", "test") and (top / "dev").is_dir():
-            scored = "val" if (top / "val").is_dir() else "test"  # C-Eval publishes test without answers
-            if folder != scored and folder not in Path(path).parts[-2:]:
-                continue
-            dev = [
-                other for other in sorted((top / "dev").iterdir()) if SPLIT.sub("", other.name.split(".")[0]) == stem
-            ]
-            shots = sources.find([str(dev[0])])[0] if dev and folder != "dev" else None
-            stem = f"{top.resolve().name}/{stem}"
-        elif stem in ("valid", "validation", "val", "test", "dev", "train"):
-            stem = f"{place.resolve().parent.name}/{stem}"
-        tasks.append((stem, file, shots))
-    return tasks
+def task_and_split(file: Path) -> tuple[str, str]:
+    """From exam/SPLIT/subject.csv, subject_SPLIT.csv or subject/SPLIT-00000-of-00001.parquet."""
+    stem, folder = sources.SHARD_NUMBER.sub("", file.name.split(".")[0]), file.absolute().parent
+    name, _, end = stem.rpartition("_")
+    if folder.name in SPLITS:
+        return f"{folder.parent.name}/{name if end == folder.name else stem}", folder.name
+    return (name or folder.name, end) if end in SPLITS else (stem, "")
+
+
+def task_files(path: str) -> Iterator[tuple[str, sources.Input, sources.Input | None]]:
+    """Each task's name, a file to score, and its few-shot file. Of several splits, the first in SPLITS is scored."""
+    tasks: dict[str, dict[str, list[sources.Input]]] = {}
+    for file in sources.download(sources.find([path], quiet=True), None):
+        if suffix_of(file.name) in TABLES:
+            task, split = task_and_split(Path(file.name))
+            tasks.setdefault(task, {}).setdefault(split, []).append(file)
+    for task, splits in tasks.items():
+        scored = next(split for split in SPLITS if split in splits)
+        shots = next((splits[split][0] for split in ("dev", "train") if split in splits and split != scored), None)
+        yield from ((task, file, shots) for file in splits[scored])
 
 
 def prompt_of(item: Item, letters: bool) -> tuple[str, list[str]]:

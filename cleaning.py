@@ -33,7 +33,7 @@ INVISIBLE = re.compile(
 FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")
 ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z]\w{1,10});")
 # Only ASCII belongs to a URL: Chinese goes on after one without a space.
-URL_REST = r"(?:[\w~:/?#@!$&*+,;=%.|-]|\([\w%.,-]*\))*(?<![.,;:!?*])"
+URL_REST = r"(?:[\w~:/?#@!$&*+=%.|-]|[,;](?!\w{0,20}[\u4e00-\u9fff])|\([\w%.,-]*\))*(?<![.,;:!?*])"
 LINK = re.compile(r"\[([^\[\]\n]*)\]\(https?://(?:[^\s()]|\([^\s()]*\))*+(?: \"[^\"\n]*\")?\)")
 IMAGE = re.compile(r"!" + LINK.pattern)
 URLS = [re.compile(start, re.A) for start in (rf"<https?://{URL_REST}[./]?>", rf"https?://{URL_REST}")]
@@ -41,20 +41,10 @@ WWW = re.compile(rf"www\.(?<![\w@./]www\.)\w{URL_REST}", re.A)
 REPEATED_PUNCTUATION = re.compile(r"([!?！？。，、])\1\1+")
 BLANK_LINES = re.compile(r"\n\n\n+")
 ADVERTS = (
-    *("click here to", "subscribe to our", "sign up for our", "follow us on", "we use cookies"),
-    *("site uses cookies", "share this article", "sponsored link", "continue reading below"),
-    *(
-        "扫码关注",
-        "扫描二维码关注",
-        "长按识别",
-        "加微信",
-        "点击上方",
-        "点击购买",
-        "点击关注",
-        "关注公众号",
-        "限时优惠",
-    ),
-)
+    "click here to|subscribe to our|sign up for our|follow us on|we use cookies|site uses cookies|share this article|"
+    "sponsored link|continue reading below|"
+    "扫码关注我|扫码关注公众号|欢迎关注公众号|长按识别二维码|点击上方蓝字|请加微信|点击立即购买"
+).split("|")
 ADVERT_LINE_BYTES = 150  # a longer line is a paragraph that happens to hold the phrase
 
 
@@ -65,21 +55,25 @@ def sample_of(text: str, size: int = 1200) -> str:
     return "\n".join(text[len(text) * sixth // 6 - size // 2 :][:size] for sixth in (1, 3, 5))
 
 
+def is_surely_code(text: str, suffix: str) -> bool:
+    """By its file's suffix, or by declaring things at the margin. One `import` may be a tutorial's."""
+    if suffix in CODE | PROSE | HTML:
+        return suffix in CODE and (suffix != ".php" or "<?" in text)
+    return len(DECLARATION.findall("\n" + without_fences(text[:20_000]))) >= 2
+
+
 def kind_of(text: str, suffix: str) -> str:
     """'html', 'code' or 'prose': by the suffix of the file it came from, else by its looks."""
-    if suffix in CODE:
+    if suffix in CODE and is_surely_code(text, suffix):
         return "code"
     if suffix in HTML or PAGE.match(text):
         return "html"
-    if suffix in PROSE or "```" in text:
+    if suffix in PROSE:
         return "prose"
-    sample = sample_of(text)
+    sample, declares = sample_of(text), is_surely_code(text, suffix)
     lines = [line for line in sample.split("\n") if line.strip() and not line.lstrip().startswith("# ")]
-    if len(lines) < 3 and not text.lstrip().startswith("<"):
-        return "prose"
-    # A file that is mostly comments has few lines like code, but declares something at the margin.
-    needed = 0.05 if DECLARATION.search("\n" + text[:20_000]) else 0.5
-    if len(lines) >= 3 and len(CODE_LINE.findall(sample)) >= needed * len(lines):
+    needed = 0.1 if declares else 0.5  # a file that is mostly comments has few lines like code
+    if len(lines) >= 3 and (declares or "```" not in text) and len(CODE_LINE.findall(sample)) >= needed * len(lines):
         return "code"
     return "html" if text.lstrip().startswith("<") and len(TAG.findall(sample)) > len(sample) / 500 else "prose"
 
@@ -96,6 +90,11 @@ def html_to_text(page: str) -> str:
         linked = sum(len(link.text) for link in box.query_selector_all("a"))
         if linked < 0.2 * len("".join(box.text.split())):
             box.setattr("class", "")
+    for power in tree.body.query_selector_all("sup"):  # or 10 to the 6th would read 106
+        if power.text.lstrip("-−").isalnum() and not power.query_selector("a"):
+            power.text = power.text if power.text in ("st", "nd", "rd", "th") else f"^{power.text}"
+    for line_break in tree.body.query_selector_all("pre br"):
+        line_break.parent.replace_child(tree.create_text_node("\n"), line_break)
     for block in tree.body.query_selector_all("pre"):  # fenced, so that later stages leave it alone
         block.text = "```\n" + block.text.strip("\n") + "\n```"
     return extract_plain_text(tree, main_content=True, alt_texts=False, list_bullets=False, comments=False)
@@ -174,7 +173,7 @@ def clean_prose(text: str, skip: list[str]) -> str:
     for cleaner in CLEANERS:
         if cleaner.__name__ not in skip:
             text = cleaner(text)
-    return BLANK_LINES.sub("\n\n", text).lstrip("\n").rstrip()
+    return sub_outside_code(BLANK_LINES, lambda match: "\n\n", text).lstrip("\n").rstrip()
 
 
 def split_long(text: str, limit: int) -> Iterator[str]:

@@ -42,7 +42,7 @@ def strings_in(value: Any) -> Iterator[str]:
 def load_index(paths: tuple[str, ...]) -> Index:
     """An item is a record, with its question first, or a line of a text file."""
     items: dict[str, str] = {}
-    for file in sources.find(paths, quiet=True):
+    for file in sources.download(sources.find(paths, quiet=True), None):
         if suffix_of(file.path) not in TABLES:
             items |= {f"{file.name}:{number}": line for number, line in enumerate(read_lines(file.path), 1)}
             continue

@@ -1,5 +1,6 @@
 """Chat and preference files in their usual shapes, as examples: cleaned, deduplicated and split."""
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -31,23 +32,30 @@ class Example:
     rejected: list[Message] = field(default_factory=list)  # of a preference pair: the whole worse conversation
 
 
+def is_part(value: Any) -> bool:
+    return isinstance(value, dict) and "type" in value and "role" not in value
+
+
 def text_of(content: Any) -> str:
-    if isinstance(content, list):
+    if isinstance(content, list) and all(map(is_part, content)):
         return "".join(map(text_of, content))
-    if isinstance(content, dict):
+    if isinstance(content, list):
+        raise ValueError("a list stands where text should; write it as one string, or as chosen and rejected")
+    if is_part(content):
         if content.get("type") != "text":
             raise ValueError(f"a part of type {content.get('type')!r} is not text")
         return text_of(content.get("text", content.get("value")))
-    text = "" if content is None else content if isinstance(content, str) else json.dumps(content)
+    text = "" if content is None else content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
     return text.encode(errors="ignore").decode().replace("\r\n", "\n")
 
 
-def structured(value: Any) -> Any:
+def listed(value: Any, name: str) -> list[Any]:
     """A CSV cell, or some exporters' JSON, holds a list as text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.strip() else value
-    except ValueError:
-        raise ValueError(f"{value[:30]!r} is not a list of turns") from None
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) and value.strip() else value
+    if value and not isinstance(value, list):
+        raise ValueError(f"{name} is not a list")
+    return value or []
 
 
 def message_of(turn: Any) -> Message:
@@ -58,7 +66,11 @@ def message_of(turn: Any) -> Message:
     if speaker not in ROLES:
         raise ValueError(f"unknown role {speaker!r}")
     text = text_of(turn.get("content", turn.get("value")))
-    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls") or []]
+    made = (
+        call.get("function", call) if isinstance(call, dict) else call
+        for call in listed(turn.get("tool_calls"), "tool_calls")
+    )
+    calls = [json.dumps(call, ensure_ascii=False) for call in made]
     text, calls = ("", [text]) if speaker == "function_call" else (text, calls)
     text = "\n".join(filter(None, [text, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
     untrained = ROLES[speaker] == "assistant" and turn.get("weight", turn.get("loss_weight")) == 0
@@ -68,7 +80,7 @@ def message_of(turn: Any) -> Message:
 def turns_of(value: Any, role: str) -> list[Message]:
     """A text, one turn or a list of turns."""
     items = value if isinstance(value, list) else [value]
-    if items and all(isinstance(item, dict) and "type" not in item for item in items):
+    if items and all(isinstance(item, dict) and {"role", "from"} & set(map(str.lower, item)) for item in items):
         return list(map(message_of, items))
     return [{"role": role, "content": text_of(value)}]
 
@@ -81,11 +93,9 @@ def opening_of(record: Record) -> list[Message]:
     """The conversation, short of an answer that has a field of its own."""
     messages = []
     if key := first_of(record, TURNS):
-        if not isinstance(turns := structured(record[key]), list):
-            raise ValueError(f"{key} is not a list of turns")
-        messages = list(map(message_of, turns))
+        messages = list(map(message_of, listed(record[key], key)))
     elif key := first_of(record, PROMPTS):
-        for pair in structured(record.get("history")) or []:
+        for pair in listed(record.get("history"), "history"):
             if not isinstance(pair, dict | list) or (isinstance(pair, list) and len(pair) != 2):
                 raise ValueError("history must be a list of [question, answer] pairs")
             messages += (
@@ -94,17 +104,17 @@ def opening_of(record: Record) -> list[Message]:
                 else [message_of(pair)]
             )
         messages += turns_of(record[key], "user")
-        for extra in ("input", "context"):
+        for extra in ("context", "input", "question", "query"):
             if extra != key and (more := text_of(record.get(extra))).strip():
                 messages[-1]["content"] += f"\n{more}"
     system = (
         [messages.pop(0)["content"]]
         if messages and messages[0]["role"] == "system"
-        else [text_of(record.get("system"))]
+        else [text_of(record.get("system") or record.get("system_prompt"))]
     )
     if (tools := record.get("tools")) and tools != "[]":
-        listed = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)
-        system.append(f"<tools>\n{listed}\n</tools>")
+        described = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)
+        system.append(f"<tools>\n{described}\n</tools>")
     text = "\n\n".join(part for part in system if part.strip())
     return [{"role": "system", "content": text}] * bool(text) + messages
 
@@ -127,9 +137,9 @@ def complete(messages: list[Message]) -> list[Message]:
 
 def example_of(record: Record) -> Example:
     opening, key = opening_of(record), first_of(record, ANSWERS)
-    ranked = (
-        record[key] if key and isinstance(record[key], list) and all(isinstance(a, str) for a in record[key]) else []
-    )
+    # Alpaca with history lists ranked answers under output. Any other list might be one answer.
+    ranked = record["output"] if "history" in record and isinstance(record.get("output"), list) else []
+    ranked = ranked if all(isinstance(answer, str) for answer in ranked) else []
     if first_of(record, ("chosen", "rejected")) or len(ranked) > 1:
         sides = (ranked[0], ranked[-1]) if len(ranked) > 1 else (record.get("chosen"), record.get("rejected"))
         better, worse = (turns_of(side, "assistant") for side in sides)

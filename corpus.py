@@ -9,6 +9,7 @@ import sources
 from cleaning import kind_of
 from config.settings import Reading
 from documents import Document, read_documents, read_records
+from errors import UserError
 from filters import language, measure
 
 Item = TypeVar("Item")
@@ -18,7 +19,9 @@ def documents_in(paths: Sequence[str], reading: Reading, split: str) -> Iterator
     """Of a prepared folder, its "train" or "val" text. Plain files are given whole, uncleaned, with their language."""
     for path in paths:
         if Path(path, "manifest.json").exists():
-            for file in sorted(Path(path, "clean").glob("*.jsonl")):
+            if not (files := sorted(Path(path, "clean").glob("*.jsonl"))):
+                raise UserError(f"{path} has no text under clean/. Restore it, or name the text files instead.")
+            for file in files:
                 if file.name.endswith(".val.jsonl") == (split == "val"):
                     yield from (Document(**record) for _, record in read_records(str(file), ["text"]))
             continue

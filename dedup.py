@@ -1,7 +1,10 @@
 """Exact duplicates, near duplicates (MinHash with LSH) and repeated paragraphs."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +17,7 @@ EMPTY = np.iinfo(np.uint64).max
 PROBES = np.random.RandomState(0).rand(SIGNATURE, SIGNATURE).argsort(axis=1)  # RandomState never changes
 RELATED = 0.5  # documents this alike are both kept, but neither goes into validation
 MIN_PARAGRAPH_BYTES = 150
-ROWS_AT_ONCE = 1 << 16
+ROWS_AT_ONCE, PARTITION_ROWS = 1 << 13, 2_000_000
 
 
 def text_hash(text: str) -> int:
@@ -66,11 +69,16 @@ def chunks(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE))
 
 
-def similar_pairs(table: np.ndarray, rows: np.ndarray, threshold: float) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yields (later, earlier, agreement) for rows that share an LSH band. `table` may be on disk."""
+@cache
+def banding(threshold: float) -> Any:
     from datasketch import MinHashLSH
 
-    lsh = MinHashLSH(threshold, SIGNATURE, weights=(0.05, 0.95))  # a false candidate costs only its check
+    return MinHashLSH(threshold, SIGNATURE, weights=(0.05, 0.95))  # a false candidate costs only its check
+
+
+def similar_pairs(table: np.ndarray, rows: np.ndarray, threshold: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields (later, earlier, agreement) for rows that share an LSH band. `table` may be on disk."""
+    lsh = banding(threshold)
     multipliers = np.cumprod(np.full(lsh.r, BASE, np.uint64))
     for start, end in lsh.hashranges:
         keys = np.concatenate([table[part, start:end] @ multipliers for part in chunks(rows)])
@@ -90,19 +98,22 @@ def near_duplicates(table: np.ndarray, rows: np.ndarray, threshold: float) -> tu
     A row goes only if it resembles one that stays, so a chain of small edits cannot remove unlike texts.
     """
     original, related = np.arange(len(table)), np.zeros(len(table), bool)
-    close, alike = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    earliest, latest = original.copy(), np.full(len(table), -1)  # of each row's close partners; all would be too many
     for later, earlier, agreement in similar_pairs(table, rows, threshold):
-        pairs = later * len(table) + earlier
-        close.append(pairs[agreement >= threshold])
-        alike.append(pairs[agreement >= min(RELATED, threshold)])
-    for part in chunks(np.unique(np.concatenate(close))):
-        for pair in part.tolist():
-            row, other = divmod(pair, len(table))
-            keeper = original[other]
-            if original[row] == row and (keeper == other or (table[row] == table[keeper]).mean() >= threshold):
+        close, alike = agreement >= threshold, agreement >= min(RELATED, threshold)
+        np.minimum.at(earliest, later[close], earlier[close])
+        np.maximum.at(latest, later[close], earlier[close])
+        related[later[alike]] = related[earlier[alike]] = True
+    for row in np.flatnonzero(latest >= 0):
+        for other in (earliest[row], latest[row]):
+            if (keeper := original[other]) == other or (table[row] == table[keeper]).mean() >= threshold:
                 original[row] = keeper
-    ends = original[np.stack(np.divmod(np.concatenate(alike), len(table)))]
-    related[ends[:, ends[0] != ends[1]]] = True
+                break
+    suspects = np.flatnonzero(related & (original == np.arange(len(table))))
+    related[:] = False  # only relatives that are kept count
+    for later, earlier, agreement in similar_pairs(table, suspects, threshold):
+        alike = agreement >= min(RELATED, threshold)
+        related[later[alike]] = related[earlier[alike]] = True
     return original, related
 
 
@@ -129,10 +140,22 @@ def without(text: str, spans: list[tuple[int, int]]) -> str:
     return "".join(pieces).rstrip() if spans else text
 
 
-def repeats(hashes: np.ndarray, live: np.ndarray) -> np.ndarray:
-    """Marks each live hash that an earlier live one equals. It sorts a slice of the hash range at a time."""
-    repeated, slices = np.zeros(len(hashes), bool), 1 + len(hashes) // 50_000_000
-    for part in range(slices):
-        chosen = np.flatnonzero(live & (hashes.view(np.uint16)[::4] % slices == part))
-        repeated[chosen] = first_copies(hashes[chosen]) != np.arange(len(chosen))
-    return repeated
+def mark_repeats(numbered: Iterable[np.ndarray], total: int, flags: Path) -> None:
+    """From rows of hash and number, in order, flags each number whose hash came before.
+
+    The rows go to partitions on disk, so that memory holds one at a time however much text there is.
+    """
+    partitions = [flags.with_suffix(f".{part}") for part in range(1 + total // PARTITION_ROWS)]
+    for partition in partitions:
+        partition.write_bytes(b"")
+    for rows in numbered:
+        places = rows[:, 0] % len(partitions)
+        for place, partition in enumerate(partitions):
+            with open(partition, "ab") as file:
+                file.write(rows[places == place].tobytes())
+    repeated = np.memmap(flags, bool, "w+", shape=total + 1)  # an empty file cannot be mapped
+    for partition in partitions:
+        hashes, numbers = np.fromfile(partition, np.uint64).reshape(-1, 2).T
+        repeated[numbers[first_copies(hashes) != np.arange(len(hashes))]] = True
+        partition.unlink()
+    repeated.flush()

@@ -247,7 +247,7 @@ def read_converted(
         if bad and len(bad) > limit:
             raise UserError(
                 f"{path}: {len(bad)} of {len(bad) + good} records are bad; line {bad[0][0]}: {bad[0][1]}. "
-                "Fix the file, or leave it out."
+                "Fix the file, or leave it out (prepare.py has --exclude)."
             )
 
     for line, record in read_records(path, columns, encoding, on_bad, on_progress):

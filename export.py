@@ -12,6 +12,7 @@ from config.settings import Export
 if __name__ == "__main__":
     config.precheck(Export, __doc__)
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,6 +29,10 @@ from architecture import Shape
 from errors import UserError, plain_errors
 from files import new_folder
 
+WRITTEN = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md|curves\.png|"
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0|q4_0)\.gguf"
+)
 PROBE = "语言模型读一段文字，猜下一个词。A model has 1,024 rows.\ndef add(a, b):\n    return a + b\n"
 
 
@@ -59,9 +64,10 @@ def check_target(out: Path, found: folders.Found, overwrite: bool) -> None:
         return
     if not overwrite:
         raise UserError(f"{out} is not empty. Name a new folder, or replace an earlier export with --overwrite.")
-    written = (".json", ".safetensors", ".gguf", ".md", ".png")
-    foreign = [path for path in out.iterdir() if path.suffix not in written or path.name == "training.json"]
-    if foreign or not (out / "config.json").exists() or found.folder.resolve() == out.resolve():
+    foreign = [path for path in out.iterdir() if not WRITTEN.fullmatch(path.name)]
+    card = (out / "README.md").read_text("utf-8", "replace") if (out / "README.md").exists() else ""
+    needed = [model.folder.resolve() for model in (found, found.base) if model]
+    if foreign or "exported with onebee" not in card or out.resolve() in needed:
         raise UserError(f"{out} is not just an earlier export, so it is not replaced. Name a new folder.")
 
 

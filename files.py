@@ -30,12 +30,20 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it or make it again.") from None
 
 
-def write_text(path: Path, text: str) -> None:
+def beside(path: Path, role: str) -> Path:
+    return path.with_name(f".{path.name}.{role}")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", newline="\n")
+    partial = beside(path, "partial")
+    partial.write_bytes(data)
     flush(partial)
     partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="replace"))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -63,23 +71,26 @@ def locked(path: Path, what: Path) -> Iterator[None]:
         lock.release()
 
 
+def publish(finished: Path, target: Path) -> None:
+    for path in filter(Path.is_file, finished.rglob("*")):
+        flush(path)
+    old = beside(target, "old")
+    if target.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        target.rename(old)
+    finished.rename(target)
+    shutil.rmtree(old, ignore_errors=True)
+
+
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `target` only if the block succeeds."""
     target = target.resolve()
-    partial, old, lock = (target.with_name(f".{target.name}.{end}") for end in ("partial", "old", "lock"))
-    with locked(lock, target):
-        shutil.rmtree(partial, ignore_errors=True)
+    with locked(beside(target, "lock"), target):
+        shutil.rmtree(partial := beside(target, "partial"), ignore_errors=True)
         partial.mkdir()
         try:
             yield partial
-            for path in partial.rglob("*"):
-                if path.is_file():
-                    flush(path)
-            if target.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                target.rename(old)
-            partial.rename(target)
-            shutil.rmtree(old, ignore_errors=True)
+            publish(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -100,9 +100,15 @@ def no_punctuation(text: Measured, settings: Corpus) -> bool:
     return len(text.sample) > 300 and breaks < len(text.sample) / 400
 
 
+def is_verse(text: Measured) -> bool:
+    return text.counts[STOP] >= text.sample.count("\n") / 2 or (
+        text.counts[HAN] > 0 and len(set(map(len, text.lines[1:]))) <= 2
+    )
+
+
 def short_lines(text: Measured, settings: Corpus) -> bool:
     """Menus and tag clouds."""
-    return len(text.lines) >= 10 and len(text.whole.encode()) < 14 * len(text.lines)
+    return len(text.lines) >= 10 and len(text.whole.encode()) < 14 * len(text.lines) and not is_verse(text)
 
 
 def repeated_lines(text: Measured, settings: Corpus) -> bool:

@@ -28,7 +28,7 @@ import train
 import tuning
 from adapters import Adapter
 from errors import UserError, plain_errors
-from files import digest, read_json, write_json
+from files import digest, new_folder, read_json, write_json
 from markup import printable
 from monitor import peak_memory
 from optim import Optimizer
@@ -111,10 +111,24 @@ def pilot(task: Task, rows: tuning.Rows, settings: Finetune, world: World) -> st
     )
 
 
-def finetune(settings: Finetune, world: World) -> None:
+def lasting_base(settings: Finetune) -> folders.Found:
+    """A checkpoint gets pruned, and an adapter is nothing without its base. So the run keeps a copy of one."""
+    copy = Path(settings.out_dir, f"base-{digest(settings.base)[:8]}")
+    if copy.exists():
+        return folders.find(str(copy))
     found = folders.find(settings.base, settings.adapter_base)
     if found.folder.resolve().is_relative_to(Path(settings.out_dir).resolve()):
         raise UserError(f"--base is inside --out_dir {settings.out_dir}. Give the new run a new folder.")
+    if found.adapter or not runs.is_checkpoint(found.folder) or settings.preview or settings.dry_run:
+        return found
+    with new_folder(copy) as folder:
+        models.save(folder, found.shape, models.read_weights(found), found.tokenizer(), "float32")
+        write_json(folder / runs.RECORD, found.record)
+    return folders.find(str(copy))
+
+
+def finetune(settings: Finetune, world: World) -> None:
+    found = world.from_first(lambda: lasting_base(settings))
     tokenizer, seq_len = found.tokenizer(), min(settings.seq_len, found.shape.max_len)
     rows = tuning.read_rows(settings, tokenizer, seq_len)
     if found.shape.max_len < settings.seq_len:
@@ -126,6 +140,8 @@ def finetune(settings: Finetune, world: World) -> None:
         return
 
     method = settings.method or (found.method if found.adapter else "lora")
+    if method == "qat" and world.device.type == "mps":
+        raise UserError("torch's FakeQuantize does not run on MPS. Add --device cpu.")
     stage, kind = "dpo" if rows.pairs else "sft", "full" if method == "full" else "adapter"
     settings = replace(settings, method=method, lr=settings.lr or RATES[stage][kind])  # type: ignore[arg-type]
     settings.embedding_scale = settings.embedding_scale or found.record.get("identity", {}).get("embedding_scale", 1.0)

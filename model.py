@@ -98,7 +98,12 @@ class Attention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     causal = mask is None and q.size(2) > 1
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).transpose(1, 2)
+    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
+        # Only the flash kernel takes grouped heads, and without it torch would keep whole score matrices.
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1)).transpose(
+        1, 2
+    )
 
 
 class SwiGLU(nn.Module):

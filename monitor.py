@@ -1,9 +1,9 @@
 """What a run tells its user: metrics.jsonl, the console, warnings, samples and the curves."""
 
+import contextlib
 import importlib.util
 import json
 import math
-import os
 import statistics
 import sys
 import time
@@ -17,7 +17,7 @@ import torch
 import curves
 from errors import optional
 from estimate import peak_flops
-from files import write_text
+from files import flush, write_text
 from parallel import World
 
 LOGS = ("metrics", "events", "samples")
@@ -77,6 +77,7 @@ class Monitor:
         self.checks: list[tuple[float, float]] = []
         self.interval = [0.0, 0.0, 0.0, 0.0]  # steps, tokens, FLOPs and seconds since the last line
         self.phase, self.drawn, self.board = "", time.monotonic(), None
+        self.unwritten = dict.fromkeys(LOGS, b"")
         if world.rank:
             return
         for name in LOGS:  # steps after the checkpoint will run again
@@ -93,13 +94,19 @@ class Monitor:
         if self.world.rank:
             return
         row = json.loads(json.dumps(row), parse_constant=lambda _: None)  # NaN is not JSON
-        with open(self.run / f"{log}.jsonl", "a", encoding="utf-8") as file:
-            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+        self.unwritten[log] += (json.dumps(row, ensure_ascii=False) + "\n").encode()
+        with contextlib.suppress(OSError):  # a background save may have filled the disk; the lines wait for room
+            self.append(log)
         if self.board and log == "metrics":
             for key, value in row.items():
                 for part, number in value.items() if isinstance(value, dict) else [("", value)]:
                     if key != "step" and isinstance(number, int | float):
                         self.board.add_scalar(f"{key}/{part}".rstrip("/"), number, row["step"])
+
+    def append(self, log: str) -> None:
+        with open(self.run / f"{log}.jsonl", "ab", buffering=0) as file:
+            while self.unwritten[log]:
+                self.unwritten[log] = self.unwritten[log][file.write(self.unwritten[log]) :]
 
     def warn(self, step: int, kind: str, text: str, **details: Any) -> None:
         self.world.say(f"warning: step {step}: {text}")
@@ -145,13 +152,15 @@ class Monitor:
     def draw(self, now: bool = False) -> None:
         if self.world.rank == 0 and (now or time.monotonic() - self.drawn > 120):
             if importlib.util.find_spec("matplotlib") and (self.run / "metrics.jsonl").exists():
-                curves.draw({self.run.name: self.run}, self.run / "curves.png")
+                with contextlib.suppress(OSError):
+                    curves.draw({self.run.name: self.run}, self.run / "curves.png")
             self.drawn = time.monotonic()
 
     def flush(self) -> None:
         """Before a checkpoint, so that the log never ends earlier than it."""
-        if self.world.rank == 0 and (path := self.run / "metrics.jsonl").exists():
-            with open(path, "ab") as file:
-                os.fsync(file.fileno())
+        if self.world.rank == 0:
+            with contextlib.suppress(OSError):  # then the save fails too, and says so
+                self.append("metrics")
+                flush(self.run / "metrics.jsonl")
         if self.board:
             self.board.flush()

@@ -1,7 +1,7 @@
 """Hashes of word n-grams, for many texts at once. Each Chinese character counts as a word."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def folded_characters() -> np.ndarray:
     return table
 
 
-@cache
+@lru_cache(2)
 def powers(base: int, log2_count: int) -> np.ndarray:
     return np.cumprod(np.full(1 << log2_count, base, np.uint64))
 

@@ -5,9 +5,14 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -95,6 +100,8 @@ def compiler_missing(device: torch.device) -> str:
     """What torch.compile lacks here, if anything."""
     if device.type == "mps":
         return "torch.compile is a prototype on MPS"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (python3-dev) are missing"
     if device.type == "cuda":
         from torch.utils._triton import has_triton
 
@@ -104,16 +111,34 @@ def compiler_missing(device: torch.device) -> str:
     return "" if shutil.which(compiler) else f"no C++ compiler ({compiler}) was found"
 
 
+def attempt_name(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks of this start share, and no earlier start had.
+
+    torchrun keeps its store across restarts, with the addresses of the dead ranks in it, and each node counts
+    restarts for itself. So each rank posts a new token, and rank 0 answers tokens until all have acknowledged.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"hello/{rank}", token)
+        name = store.get(f"answer/{token}").decode()
+        store.set(f"{name}/{rank}", "")
+        return name
+    for other in range(1, size):
+        while not store.check([f"{token}/{other}"]):
+            store.set(f"answer/{store.get(f'hello/{other}').decode()}", token)
+            time.sleep(0.005)
+    return token
+
+
 @contextmanager
-def joined(device_name: str) -> Iterator[World]:
+def joined(device_name: str, patience: timedelta = timedelta(minutes=30)) -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
     device = choose_device(device_name, size)
     if size == 1:
         yield World(device)
         return
     store, rank, _ = next(dist.rendezvous("env://"))
-    # torchrun keeps its store across restarts, and the addresses of the dead ranks are still in it.
-    store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(attempt_name(store, rank, size), store)
     cuda = device.type == "cuda"
     dist.init_process_group(
         "nccl" if cuda else "gloo",
@@ -122,7 +147,9 @@ def joined(device_name: str) -> Iterator[World]:
         world_size=size,
         device_id=device if cuda else None,
     )
-    yield World(device, rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), dist.new_group(backend="gloo"))
+    yield World(
+        device, rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), dist.new_group(None, patience, "gloo")
+    )
     dist.destroy_process_group()
 
 

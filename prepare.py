@@ -1,20 +1,22 @@
 """Raw files to clean documents to token shards, with a report to read before training.
 
 python prepare.py [CONFIG] [--input PATH ...] [--data DIR] [--tokenizer FILE] [--workers N] [--preview]
+
+Each finished piece of work is a file in a scratch folder. So the same command resumes after a kill, and under
+torchrun, machines with a shared disk split the work.
 """
 
 import json
-import os
 import pickle
 import random
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib.metadata import version
-from itertools import chain, groupby, pairwise
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,35 +29,42 @@ import contamination
 import dedup
 import filters
 import privacy
+import recipe as recipes
 import report
+import selection
 import shards
 import sources
 import tokenizer as tokenizing
 from config.settings import Corpus, Prepare
 from documents import Document, read_documents
 from errors import UserError, plain_errors, suggestion
-from files import digest, new_folder, sha256, write_json, write_text
+from files import beside, digest, flush, locked, publish, write_bytes, write_json, write_text
 from mixing import shares
 from report import Tally
-from workers import Workers
+from selection import DROPPED_EXACT, TRAIN, VAL, Batch
+from workers import Workers, ranks
 
 STAGES = "html too_short language personal_data exact_duplicate near_duplicate repeated_paragraph".split()
-BATCH_CHARS = 500_000
-PREVIEW_CHARS = 200_000
-OUTPUTS = {"manifest.json", "report.md", "tokenizer.json", "tokenizer_config.json", "clean", "train", "val"}
-DROPPED_EXACT, DROPPED_NEAR, TRAIN, VAL = range(4)
+BATCH_CHARS, CHUNK_BYTES, PREVIEW_CHARS = 500_000, 32_000_000, 200_000
 
 Raw = tuple[str, str, Document]  # file:line, the suffix that hints at its kind, the document
 Work = tuple[str, list[Document]]  # file:line, and the parts of that document; they are kept or held out together
-# What stays in memory of each work while its text waits on disk.
-SUMMARY = np.dtype([("hash", "u8"), ("bytes", "i8"), ("paragraphs", "i8")])
 
 
-@dataclass
-class Batch:
-    source: str
-    file: Path
-    works: slice  # its rows in the summary and signature tables
+def store(file: Path, *values: Any) -> None:
+    write_bytes(file, b"".join(map(pickle.dumps, values)))
+
+
+def fetch(file: Path, place: int = 0) -> Any:
+    with open(file, "rb") as stored:
+        return [pickle.load(stored) for _ in range(place + 1)][place]
+
+
+def works_in(file: Path) -> list[Work]:
+    return fetch(file, 1)
+
+
+# 1. Each document by itself
 
 
 def refine(raw: Raw, settings: Corpus, tally: Tally) -> list[Document]:
@@ -69,7 +78,7 @@ def refine(raw: Raw, settings: Corpus, tally: Tally) -> list[Document]:
     code = kind == "code" or (kind == "html" and "html" in settings.skip)
     parts = [text] if code else list(cleaning.split_long(cleaning.clean_prose(text, settings.skip), settings.max_chars))
     tally.read(document, parts)
-    kept = []
+    kept, surely_code = [], code and cleaning.is_surely_code(text, suffix)
     stand_ins: dict[str, int] = {}
     for text in parts:
         lang, rule = filters.judge(text, code, settings)
@@ -77,7 +86,7 @@ def refine(raw: Raw, settings: Corpus, tally: Tally) -> list[Document]:
             tally.drop(rule, replace(document, text=text, lang=lang), origin)
             continue
         if "personal_data" not in settings.skip:
-            text = privacy.mask(text, code, settings.allow_personal, tally.masked, stand_ins)
+            text = privacy.mask(text, surely_code, settings.allow_personal, tally.masked, stand_ins)
         kept.append(Document(text, document.source, lang, document.url_hash))
     return kept
 
@@ -98,143 +107,144 @@ def removable_paragraphs(part: Document) -> list[tuple[int, int]]:
     return [] if part.lang == "code" else dedup.paragraphs(part.text)
 
 
-def refine_batch(raws: list[Raw], file: Path, settings: Corpus) -> tuple[Any, ...]:
-    """Leaves the surviving text in `file`, and returns only what deduplication needs."""
+def refine_batch(raws: list[Raw], file: Path, settings: Corpus) -> None:
+    """Stores what deduplication needs, and after that the surviving text."""
     tally = Tally()
     works = [(raw[0], refine(raw, settings, tally)) for raw in raws]
     works = decontaminate(works, settings, tally) if settings.decontaminate else works
     works = [work for work in works if work[1]]
-    file.write_bytes(pickle.dumps(works))
     texts = ["\n\n".join(part.text for part in parts) for _, parts in works]
-    summary, paragraphs = np.zeros(len(works), SUMMARY), []
+    summary, paragraphs = np.zeros(len(works), selection.SUMMARY), []
     for row, (text, (_, parts)) in enumerate(zip(texts, works, strict=True)):
         hashes = [dedup.text_hash(part.text[a:b]) for part in parts for a, b in removable_paragraphs(part)]
         summary[row] = dedup.text_hash(text), len(text.encode()), len(hashes)
         paragraphs += hashes
-    return raws[0][2].source, file, summary, dedup.signatures(texts), np.array(paragraphs, np.uint64), tally
+    store(file, (summary, dedup.signatures(texts), np.array(paragraphs, np.uint64), tally), works)
 
 
-def read_batches(inputs: list[sources.Input], settings: Prepare, tally: Tally) -> Iterator[list[Raw]]:
-    """Batches of one source each. For a preview, only the start of a few files of each source."""
-    total = None if settings.preview else sum(file.size for file in inputs)
-    with tqdm(desc="cleaning", total=total, unit="B", unit_scale=True, disable=None) as bar:
-        for source, group in groupby(inputs, lambda file: file.source):
-            files, batch, size, taken = list(group), [], 0, 0
-            if settings.preview:
-                random.Random(0).shuffle(files)
-            for file in files:
-                bad: list[tuple[int, str]] = []
-                for line, suffix, document in read_documents(file.path, source, settings, bad, bar.update):
-                    batch.append((f"{file.name}:{line}", suffix, document))
-                    size, taken = size + len(document.text) + 100, taken + len(document.text)
-                    if size >= BATCH_CHARS:
-                        yield batch
-                        batch, size = [], 0
-                    if settings.preview and taken >= PREVIEW_CHARS:
-                        break
-                if bad:
-                    tally.bad[file.name] = len(bad), bad[:100]
-                    bar.write(f"{file.name}, line {bad[0][0]}: {bad[0][1]}; skipped {len(bad)} bad in all")
-                if settings.preview and taken >= PREVIEW_CHARS:
-                    break
-            if batch:
+def chunks_of(inputs: list[sources.Input], preview: bool) -> list[list[sources.Input]]:
+    """Runs of one source's files, each read by one rank. For a preview, whole sources in a random order."""
+    chunks: list[list[sources.Input]] = []
+    size = 0
+    for file in inputs:
+        if not chunks or chunks[-1][0].source != file.source or (size >= CHUNK_BYTES and not preview):
+            chunks.append([])
+            size = 0
+        chunks[-1].append(file)
+        size += file.size
+    return [random.Random(0).sample(chunk, len(chunk)) for chunk in chunks] if preview else chunks
+
+
+def read_batches(chunk: list[sources.Input], settings: Prepare, tally: Tally, bar: tqdm) -> Iterator[list[Raw]]:
+    batch, size = [], 0
+    for file in chunk:
+        bad: list[tuple[int, str]] = []
+        for line, suffix, document in read_documents(file.path, file.source, settings, bad, bar.update):
+            batch.append((f"{file.name}:{line}", suffix, document))
+            if (size := size + len(document.text) + 100) >= (PREVIEW_CHARS if settings.preview else BATCH_CHARS):
                 yield batch
+                if settings.preview:
+                    return
+                batch, size = [], 0
+        if bad:
+            tally.bad[file.name] = len(bad), bad[:100]
+            bar.write(f"{file.name}, line {bad[0][0]}: {bad[0][1]}; skipped {len(bad)} bad in all")
+    if batch:
+        yield batch
 
 
-def refine_all(
-    inputs: list[sources.Input], scratch: Path, settings: Prepare, workers: Workers, tally: Tally
-) -> tuple[list[Batch], np.ndarray]:
-    jobs = ((raws, scratch / f"{n}.pickle", settings) for n, raws in enumerate(read_batches(inputs, settings, tally)))
-    batches, summaries, count = [], [], 0
-    with (
-        open(scratch / "signatures", "wb") as signature_file,
-        open(scratch / "paragraphs", "wb") as paragraph_file,
-    ):
-        for source, file, summary, signatures, paragraphs, counted in workers.map(refine_batch, jobs):
-            batches.append(Batch(source, file, slice(count, count + len(summary))))
-            count += len(summary)
-            summaries.append(summary)
-            signature_file.write(signatures.tobytes())
-            paragraph_file.write(paragraphs.tobytes())
-            tally.add(counted)
-        paragraph_file.write(bytes(8))  # an empty file cannot be mapped
-    if not count:
+def refine_jobs(chunks: list[list[sources.Input]], scratch: Path, settings: Prepare, world: Any) -> Iterator[tuple]:
+    """This rank's batches that are not done yet. Every rank reads a huge chunk, and takes a share of its batches."""
+    sizes = [sum(file.size for file in chunk) for chunk in chunks]
+    huge = {number for number, size in enumerate(sizes) if size > sum(sizes) / world.size / 2}
+    own = [number for number in range(len(chunks)) if number in huge or number % world.size == world.rank]
+    total = None if settings.preview else sum(sizes[number] for number in own)
+    with tqdm(desc="cleaning", total=total, unit="B", unit_scale=True, disable=bool(world.rank) or None) as bar:
+        for number in own:
+            listing, tally, files = scratch / f"{number}.chunk", Tally(), []
+            if listing.exists() and all((scratch / name).exists() for name in fetch(listing)):
+                bar.update(sizes[number])
+                continue
+            for place, raws in enumerate(read_batches(chunks[number], settings, tally, bar)):
+                files.append(file := scratch / f"{number}-{place}.text")
+                if not file.exists() and (number not in huge or place % world.size == world.rank):
+                    yield raws, file, settings
+            if number % world.size == world.rank:
+                store(listing, [file.name for file in files], tally)
+
+
+# 2. The whole corpus
+
+
+def decide(chunks: list[list[sources.Input]], scratch: Path, settings: Corpus) -> tuple[list[Batch], Tally]:
+    batches, summaries, tally, works, paragraphs = [], [], Tally(), 0, 0
+    with open(scratch / "signatures", "wb") as signature_file, open(scratch / "paragraphs", "wb") as paragraph_file:
+        for number, chunk in enumerate(chunks):
+            tally.add(fetch(scratch / f"{number}.chunk", 1))
+            for name in fetch(scratch / f"{number}.chunk"):
+                summary, signatures, hashes, counted = fetch(scratch / name)
+                signature_file.write(signatures.tobytes())
+                paragraph_file.write(hashes.tobytes())
+                batches.append(Batch(chunk[0].source, name, slice(works, works + len(summary)), paragraphs))
+                summaries.append(summary)
+                works, paragraphs = works + len(summary), paragraphs + len(hashes)
+                tally.add(counted)
+    if not works:
         raise UserError(f"no document is left: {tally.reasons()}. Check --input, or switch a rule off with --skip.")
-    return batches, np.concatenate(summaries)
+    summary = np.concatenate(summaries)
+    del summaries
+    original = selection.decide(summary, batches, scratch, settings)
+
+    def origin_of(row: int) -> str:
+        batch = next(batch for batch in batches if row < batch.works.stop)
+        return works_in(scratch / batch.name)[row - batch.works.start][0]
+
+    sizes = np.bincount(original)
+    for row in (row for row in np.argsort(-sizes, kind="stable")[:10] if sizes[row] > 1):
+        tally.clusters.append((int(sizes[row]), list(map(origin_of, np.flatnonzero(original == row)[:3]))))
+    return batches, tally
 
 
-def decide(
-    batches: list[Batch], summary: np.ndarray, scratch: Path, settings: Corpus
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Across all sources: each work's fate, the work that it copies, and which paragraphs are repeats."""
-    everyone = np.arange(len(summary))
-    original = everyone if "exact_duplicate" in settings.skip else dedup.first_copies(summary["hash"])
-    fate = np.where(original == everyone, TRAIN, DROPPED_EXACT)
-    table = np.memmap(scratch / "signatures", np.uint16, "r").reshape(-1, dedup.SIGNATURE)
-    copied, related = dedup.near_duplicates(table, np.flatnonzero(fate == TRAIN), settings.dedup_threshold)
-    if "near_duplicate" in settings.skip:  # they all stay, but on the training side
-        related[copied != everyone] = related[copied[copied != everyone]] = True
-    else:
-        fate[copied != everyone], original = DROPPED_NEAR, copied[original]
-    for _, group in groupby(batches, lambda batch: batch.source):
-        own = np.concatenate([everyone[batch.works] for batch in group])
-        fate[hold_out(own[fate[own] == TRAIN], summary, related, settings)] = VAL
-    live = np.repeat((fate >= TRAIN) & ("repeated_paragraph" not in settings.skip), summary["paragraphs"])
-    return fate, original, dedup.repeats(np.memmap(scratch / "paragraphs", np.uint64, "r")[:-1], live)
+# 3. The tokenizer
 
 
-def hold_out(rows: np.ndarray, summary: np.ndarray, related: np.ndarray, settings: Corpus) -> np.ndarray:
-    """One source's validation works, chosen by the hash of their text, so the order of files is no matter."""
-    total = int(summary["bytes"][rows].sum())
-    wanted = max(total * settings.val_share, min(settings.val_min_bytes, total / 20)) if settings.val_share else 0
-    rows = rows[~related[rows]]
-    rows = rows[np.argsort(summary["hash"][rows])]
-    sizes = summary["bytes"][rows]
-    if len(rows) and sizes.min() > wanted:  # a few large works: spare the smallest, if enough is left
-        return rows[sizes.argmin() :][: int(wanted > 0 and sizes.min() <= total / 2)]
-    rows, sizes = rows[sizes <= wanted], sizes[sizes <= wanted]
-    return rows[np.cumsum(sizes) - sizes < wanted]
-
-
-def training_parts(file: Path, fate: np.ndarray) -> Iterator[tuple[str, str]]:
-    for (_, parts), verdict in zip(pickle.loads(file.read_bytes()), fate, strict=True):
+def training_parts(batch: Batch, scratch: Path) -> Iterator[tuple[str, str]]:
+    for (_, parts), verdict in zip(works_in(scratch / batch.name), batch.fate, strict=True):
         yield from ((f"{part.source}/{part.lang}", part.text) for part in parts if verdict == TRAIN)
 
 
-def stream_sizes(file: Path, fate: np.ndarray) -> Counter[str]:
+def stream_sizes(batch: Batch, scratch: Path) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for stream, text in training_parts(file, fate):
+    for stream, text in training_parts(batch, scratch):
         sizes[stream] += len(text.encode())
     return sizes
 
 
-def draw_sample(file: Path, fate: np.ndarray, rates: dict[str, float]) -> list[str]:
-    rng = random.Random(file.name)
-    drawn = (tokenizing.draw(text, rates.get(stream, 0), rng) for stream, text in training_parts(file, fate))
+def draw_sample(batch: Batch, scratch: Path, rates: dict[str, float]) -> list[str]:
+    rng = random.Random(batch.name)
+    drawn = (tokenizing.draw(text, rates.get(stream, 0), rng) for stream, text in training_parts(batch, scratch))
     return list(chain.from_iterable(drawn))
 
 
-def train_tokenizer(
-    batches: list[Batch], fate: np.ndarray, settings: Prepare, workers: Workers
-) -> tokenizing.Tokenizer:
-    sizes = sum(workers.map(stream_sizes, ((batch.file, fate[batch.works]) for batch in batches)), Counter[str]())
+def train_tokenizer(batches: list[Batch], scratch: Path, settings: Prepare, workers: Workers) -> tokenizing.Tokenizer:
+    sizes = sum(workers.map(stream_sizes, ((batch, scratch) for batch in batches)), Counter[str]())
     rates = tokenizing.sampling_rates(sizes, settings.mix, settings.tokenizer_bytes)
-    samples = workers.map(draw_sample, ((batch.file, fate[batch.works], rates) for batch in batches))
-    sample = list(chain.from_iterable(samples))
+    sample = list(chain.from_iterable(workers.map(draw_sample, ((batch, scratch, rates) for batch in batches))))
     print(f"training the tokenizer on {sum(len(piece.encode()) for piece in sample) / 1e6:.1f} MB")
     return tokenizing.train(sample, settings.vocab_size)
 
 
-load_tokenizer = cache(tokenizing.load)
+# 4. Tokens and shards
+
+load_tokenizer = lru_cache(1)(tokenizing.load)
 
 
-def finish_batch(
-    file: Path, fate: np.ndarray, repeats: np.ndarray, counts: np.ndarray, folder: Path, settings: Corpus
-) -> tuple[dict[tuple[str, str], np.ndarray], dict[str, bytes], Tally]:
-    """Carries out the decisions. Returns tokens by split and stream, and JSON lines by split."""
-    tally, kept = Tally(), []
-    flags = np.split(repeats, np.cumsum(counts))
-    for (origin, parts), verdict, repeated in zip(pickle.loads(file.read_bytes()), fate, flags, strict=False):
+def finish_batch(batch: Batch, scratch: Path, settings: Corpus) -> None:
+    """Carries out the decisions. Stores tokens by split and stream, and JSON lines by split."""
+    tally, kept, file = Tally(), [], scratch / batch.name
+    repeats = np.fromfile(scratch / "repeats", bool, batch.paragraphs.sum(), offset=batch.first_paragraph)
+    flags = np.split(repeats, np.cumsum(batch.paragraphs))
+    for (origin, parts), verdict, repeated in zip(works_in(file), batch.fate, flags, strict=False):
         is_repeat = iter(repeated)
         for part in parts:
             if verdict < TRAIN:
@@ -248,7 +258,7 @@ def finish_batch(
                 part.text = text
             if part.text:
                 kept.append(("val" if verdict == VAL else "train", part))
-    tokenizer = load_tokenizer(folder)
+    tokenizer = load_tokenizer(file.parent / "out")
     tokens: dict[tuple[str, str], list[int]] = {}
     lines: dict[str, list[str]] = {}
     for (split, part), ids in zip(kept, tokenizer.encode_batch([part.text for _, part in kept]), strict=True):
@@ -256,154 +266,141 @@ def finish_batch(
         tokens.setdefault((split, f"{part.source}/{part.lang}"), []).extend(ids)
         lines.setdefault(split, []).append(json.dumps(vars(part), ensure_ascii=False) + "\n")
         tally.keep(part, split, len(ids))
-    file.unlink()
     arrays = {key: np.array(ids, shards.dtype_for(tokenizer)) for key, ids in tokens.items()}
-    return arrays, {split: "".join(rows).encode() for split, rows in lines.items()}, tally
+    store(
+        file.with_suffix(".tokens"), (arrays, {split: "".join(rows).encode() for split, rows in lines.items()}, tally)
+    )
+    file.unlink()
 
 
-def build(
-    inputs: list[sources.Input],
-    given: tokenizing.Tokenizer | None,
-    folder: Path,
-    settings: Prepare,
-    manifest: dict,
-) -> str:
-    """Runs every stage into `folder`, and returns a summary."""
-    tally, scratch = Tally(), folder / "scratch"
-    for name in ("scratch", "clean", "train", "val"):
-        (folder / name).mkdir()
-    with Workers(settings.workers, small=sum(file.size for file in inputs) < BATCH_CHARS) as workers:
-        batches, summary = refine_all(inputs, scratch, settings, workers, tally)
-        fate, original, repeats = decide(batches, summary, scratch, settings)
-        tally.clusters = largest_clusters(batches, original)
-        tokenizer = given or train_tokenizer(batches, fate, settings, workers)
-        tokenizer.save(folder)
-        edges = np.cumsum([0] + [summary["paragraphs"][batch.works].sum() for batch in batches])
-        jobs = (
-            (
-                batch.file,
-                fate[batch.works],
-                repeats[a:b],
-                summary["paragraphs"][batch.works],
-                folder,
-                settings,
-            )
-            for batch, (a, b) in zip(batches, pairwise(edges), strict=True)
-        )
-        writers: dict[tuple[str, str], shards.ShardWriter] = {}
-        progress = tqdm(batches, desc="tokenizing", unit="batch", disable=None)
-        for batch, (tokens, lines, counted) in zip(progress, workers.map(finish_batch, jobs), strict=True):
-            for (split, stream), ids in tokens.items():
-                fresh = shards.ShardWriter(folder / split, stream, settings.shard_tokens)
-                writers.setdefault((split, stream), fresh).write(ids)
-            for split, text in lines.items():
-                with open(folder / "clean" / f"{batch.source}{'.val' * (split == 'val')}.jsonl", "ab") as file:
-                    file.write(text)
-            tally.add(counted)
-    shutil.rmtree(scratch)
-    manifest |= {
-        "tokenizer": tokenizer.fingerprint,
-        "dtype": shards.dtype_for(tokenizer),
-        "train": {},
-        "val": {},
-    }
-    for (split, stream), writer in sorted(writers.items()):
-        manifest[split][stream] = writer.close()
-    manifest["contaminated_items"] = sorted(tally.found)
-    write_json(folder / "manifest.json", manifest)
-    summary_text, full_text = report.write(tally, settings, shards.streams_in(folder, manifest, "train"))
-    write_text(folder / "report.md", full_text)
-    return summary_text
+def assemble(source: str, files: list[Path], scratch: Path, settings: Corpus) -> None:
+    """Joins one source's batches, in order, into its shards and clean files."""
+    writers: dict[tuple[str, str], shards.ShardWriter] = {}
+    tally, out = Tally(), scratch / "out"
+    for leftover in list(out.glob(f"*/{source}.*")):  # from a run that was killed here
+        leftover.unlink()
+    for tokens, lines, counted in map(fetch, files):
+        for (split, stream), ids in tokens.items():
+            fresh = shards.ShardWriter(out / split, stream, settings.shard_tokens)
+            writers.setdefault((split, stream), fresh).write(ids)
+        for split, text in lines.items():
+            with open(out / "clean" / f"{source}{'.val' * (split == 'val')}.jsonl", "ab") as clean:
+                clean.write(text)
+        tally.add(counted)
+    listed = {key: writer.close() for key, writer in writers.items()}
+    for written in out.glob(f"*/{source}.*"):
+        flush(written)
+    store(scratch / f"{source}.source", (listed, tally))
+    for file in files:
+        file.unlink()
 
 
-def largest_clusters(batches: list[Batch], original: np.ndarray) -> list[tuple[int, list[str]]]:
-    """The size of each, and where its first few members came from, the kept one first."""
+def describe(names: list[str], tally: Tally, scratch: Path, settings: Prepare, recipe: dict[str, Any]) -> None:
+    out, tokenizer = scratch / "out", tokenizing.load(scratch / "out")
+    manifest: dict[str, Any] = {"format_version": shards.FORMAT_VERSION, "recipe": recipe, "train": {}, "val": {}}
+    for listed, counted in (fetch(scratch / f"{source}.source") for source in names):
+        tally.add(counted)
+        for (split, stream), files in sorted(listed.items()):
+            manifest[split][stream] = files
+    manifest |= {"tokenizer": tokenizer.fingerprint, "dtype": shards.dtype_for(tokenizer)}
+    write_json(out / "manifest.json", manifest | {"contaminated_items": sorted(tally.found)})
+    summary, text = report.write(tally, settings, shards.streams_in(out, manifest, "train"))
+    write_text(out / "report.md", text)
+    print(summary)
 
-    def origin_of(row: int) -> str:
-        batch = next(batch for batch in batches if row < batch.works.stop)
-        return pickle.loads(batch.file.read_bytes())[row - batch.works.start][0]
 
-    sizes = np.bincount(original)
-    largest = [row for row in np.argsort(-sizes, kind="stable")[:10] if sizes[row] > 1]
-    return [(int(sizes[row]), [origin_of(member) for member in np.flatnonzero(original == row)[:3]]) for row in largest]
+def build(inputs: list[sources.Input], scratch: Path, settings: Prepare, recipe: dict[str, Any], world: Any) -> None:
+    """Runs every stage that is not done yet. The result is in scratch/out."""
+    chunks, decided, out = chunks_of(inputs, settings.preview), scratch / "decided", scratch / "out"
+    with Workers(settings.workers, world.per_node, small=sum(file.size for file in inputs) < BATCH_CHARS) as workers:
+
+        def finish(function: Any, jobs: Any) -> None:
+            for _ in workers.map(function, jobs):
+                pass
+            world.any(False)  # waits for the other ranks
+
+        if not world.from_first(decided.exists):
+            finish(refine_batch, refine_jobs(chunks, scratch, settings, world))
+            world.from_first(lambda: store(decided, decide(chunks, scratch, settings)))
+        batches, tally = fetch(decided)
+
+        def make_tokenizer() -> None:
+            for name in ("clean", "train", "val"):
+                (out / name).mkdir(parents=True, exist_ok=True)
+            given = settings.tokenizer and tokenizing.load(settings.tokenizer)
+            (given or train_tokenizer(batches, scratch, settings, workers)).save(out)
+
+        if not world.from_first((out / "tokenizer_config.json").exists):
+            world.from_first(make_tokenizer)
+        files = {name: [scratch / b.name for b in group] for name, group in groupby(batches, lambda b: b.source)}
+        waiting = world.from_first(lambda: [name for name in files if not (scratch / f"{name}.source").exists()])
+        own = [batch for batch in batches[world.rank :: world.size] if batch.source in waiting]
+        own = [batch for batch in own if not (scratch / batch.name).with_suffix(".tokens").exists()]
+        progress = tqdm(own, desc="tokenizing", unit="batch", disable=bool(world.rank) or None)
+        finish(finish_batch, ((batch, scratch, settings) for batch in progress))
+        tokens = {
+            name: [file.with_suffix(".tokens") for file in files[name]] for name in waiting[world.rank :: world.size]
+        }
+        finish(assemble, ((name, own_files, scratch, settings) for name, own_files in tokens.items()))
+    world.from_first(lambda: describe(list(files), tally, scratch, settings, recipe))
 
 
-def check_settings(settings: Prepare, inputs: list[sources.Input]) -> None:
+def checked_inputs(settings: Prepare, temporary: Path) -> list[sources.Input]:
     """Finds mistakes before the hours of work, not after."""
-    rules = [rule.__name__ for rule in (*cleaning.CLEANERS, *filters.PROSE_RULES, *filters.CODE_RULES)]  # type: ignore[attr-defined]
-    for key, known in (("skip", STAGES + rules), ("languages", sorted(filters.known_languages()))):
+    inputs = sources.find(settings.input, settings.exclude) if settings.input else sources.built_in(temporary)
+    rules: list[Any] = [*cleaning.CLEANERS, *filters.PROSE_RULES, *filters.CODE_RULES]
+    stages = list(dict.fromkeys(STAGES + [rule.__name__ for rule in rules]))
+    for key, known in (("skip", stages), ("languages", sorted(filters.known_languages()))):
         for name in set(getattr(settings, key)) - set(known):
-            raise UserError(f"{key} names {name}.{suggestion(name, known)} Known: {', '.join(dict.fromkeys(known))}.")
+            raise UserError(f"{key} names {name}.{suggestion(name, known)} Known: {', '.join(known)}.")
     languages = filters.known_languages() if "language" in settings.skip else settings.languages
     possible = {f"{source}/{lang}": 1 for source in {file.source for file in inputs} for lang in [*languages, "code"]}
     for mix in (settings.mix, settings.anneal_mix):
         shares(mix, possible)
-    folder = Path(settings.data)
-    present = {path.name for path in folder.iterdir() if path.name != ".DS_Store"} if folder.exists() else set()
-    if present and not settings.preview:
-        if "manifest.json" not in present or present - OUTPUTS:
-            other = min(present - OUTPUTS or present)
-            raise UserError(f"{folder} holds {other}, which prepare.py did not write. Give --data a new folder.")
-        shards.read_manifest(folder)
-        if inside := [file for file in inputs if Path(file.path).is_relative_to(folder.resolve())]:
-            raise UserError(f"{inside[0].name} is inside {folder}, which would be replaced. Give --data a new folder.")
+    if settings.tokenizer:
+        tokenizing.load(settings.tokenizer)
+    return inputs
 
 
-def recipe_of(inputs: list[sources.Input], given: tokenizing.Tokenizer | None, settings: Prepare) -> dict[str, Any]:
-    """All that decides the output, the code of the stages included, since users edit it."""
-    stages = "prepare documents cleaning filters privacy ngrams dedup contamination tokenizer mixing shards".split()
-    lists = [file.path for file in sources.find(settings.decontaminate)] + [settings.blocklist] * bool(
-        settings.blocklist
-    )
-    scorer = sources.model_folder(settings.perplexity_model).rglob("*.*") if settings.perplexity_model else []
-    return {
-        "inputs": [{"source": f.source, "file": f.name, "bytes": f.size, "sha256": sha256(f.path)} for f in inputs],
-        "settings": config.values_of(settings, Corpus) | ({} if given else {"mix": settings.mix}),
-        "other_files": [sha256(path) for path in [*lists, *sorted(map(str, filter(Path.is_file, scorer)))]],
-        "given_tokenizer": given and given.fingerprint,
-        "code": digest([sha256(Path(__file__).with_name(f"{name}.py")) for name in stages]),
-        "libraries": {name: version(name) for name in ("tokenizers", "pycld2", "resiliparse", "datasketch")},
-    }
-
-
-def is_current(folder: Path, recipe: dict[str, Any]) -> bool:
-    try:
-        shards.open_prepared(folder)
-        return shards.read_manifest(folder)["recipe"] == recipe and set(os.listdir(folder)) >= OUTPUTS
-    except (UserError, OSError):
-        return False
+def start(settings: Prepare, folder: Path, stack: ExitStack) -> tuple[list[sources.Input], dict[str, Any], Path] | None:
+    """On the first rank: the inputs, the recipe and the scratch folder, unless there is nothing to do."""
+    inputs = checked_inputs(settings, temporary := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    if settings.preview:
+        return inputs, {}, temporary
+    stack.enter_context(locked(beside(folder, "lock"), folder))
+    recipes.check_replaceable(folder, inputs, settings)
+    inputs = sources.download(inputs, folder)
+    recipe = recipes.of(inputs, tokenizing.load(settings.tokenizer) if settings.tokenizer else None, settings)
+    scratch = beside(folder, "work") / digest(recipe)[:16]
+    if recipes.is_current(folder, recipe):
+        shutil.rmtree(scratch.parent, ignore_errors=True)
+        print(f"{report.plan_text(settings, shards.open_prepared(folder).train)}\n{settings.data} is up to date")
+        return None
+    if (scratch / "out").exists():
+        print(f"resuming from {scratch}")
+    else:
+        shutil.rmtree(scratch.parent, ignore_errors=True)  # work for another recipe, or already published
+        (scratch / "out").mkdir(parents=True)
+    return inputs, recipe, scratch
 
 
 def main() -> None:
     settings = config.parse(Prepare, __doc__)
-    folder = Path(settings.data).resolve() if Path(settings.data).name in ("", "..") else Path(settings.data)
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = sources.find(settings.input, settings.exclude) if settings.input else sources.built_in(Path(scratch))
-        check_settings(settings, inputs)
-        given = tokenizing.load(settings.tokenizer) if settings.tokenizer else None
-        if settings.preview:
-            (trial := Path(scratch, "preview")).mkdir()
-            print(build(inputs, given, trial, settings, {}))
+    folder = Path(settings.data).resolve()
+    with ranks() as world, ExitStack() as stack:
+        if not (started := world.from_first(lambda: start(settings, folder, stack))):
+            return
+        inputs, recipe, scratch = started
+        build(inputs, scratch, settings, recipe, world)
+        if world.rank == 0 and settings.preview:
             target = folder.with_name(f"{folder.name}-preview.md")
-            write_text(target, (trial / "report.md").read_text(encoding="utf-8"))
+            write_text(target, (scratch / "out/report.md").read_text(encoding="utf-8"))
             print(f"wrote {target}")
-            return
-        inputs = sources.download(inputs, folder)
-        recipe = recipe_of(inputs, given, settings)
-        if is_current(folder, recipe):
-            print(f"{folder} is up to date")
-            return
-        with new_folder(folder) as partial:
-            print(
-                build(
-                    inputs,
-                    given,
-                    partial,
-                    settings,
-                    {"format_version": shards.FORMAT_VERSION, "recipe": recipe},
-                )
-            )
-    print(f"wrote {folder}; read {folder / 'report.md'} before training")
+        elif world.rank == 0:
+            recipes.check_replaceable(folder, inputs, settings)  # again: hours may have passed
+            publish(scratch / "out", folder)
+            shutil.rmtree(scratch.parent)
+            print(f"wrote {settings.data}; read {Path(settings.data, 'report.md')} before training")
 
 
 if __name__ == "__main__":

@@ -10,20 +10,20 @@ from cleaning import code_spans
 Span = tuple[int, int, str]  # start, end, kind
 
 ALWAYS_ALLOWED = ("*@example.com", "*@example.org", "*@example.net", "git@*")
-DOMAIN = re.compile(r"@(?:[A-Za-z0-9-]{1,63}\.){1,8}([A-Za-z]{2,24})(?![A-Za-z0-9_(])")
+DOMAIN = re.compile(r"@(?:[A-Za-z0-9-]{1,63}\.){1,8}([A-Za-z]{2,24})(?![A-Za-z0-9_])")
 MAILBOX = re.compile(r"[A-Za-z0-9][A-Za-z0-9._%+-]*\Z")
 COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "info", "cn", "uk", "de", "io", "jp", "fr", "ru"}
 FILE_ENDINGS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "service", "py"}
 # One cheap scan finds every long number; the exact shapes are tried on those alone.
 LONG_NUMBER = re.compile(r"[0-9][0-9 ().-]{6}[0-9 ().Xx-]*")
 NUMBER_SHAPES = re.compile(
-    r"(?<![0-9A-Za-z_])(?<![0-9][.-])(?:"
+    r"(?:(?<![0-9A-Za-z_])|(?<=[vwVW][xX])|(?<=[tT][eE][lL]))(?<![0-9][.-])(?:"
     r"(?P<id_number>[1-8]\d{5}(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])\d{3}[\dXx])"
-    r"|(?P<mobile>(?:\+?86[ -]?)?1[3-9]\d(?P<gap>[ -]?)\d{4}(?P=gap)\d{4})"
-    r"|(?P<landline>(?:0(?:10|2\d|[3-9]\d\d)[ -]|[(（]0\d{2,3}[)）] ?)[2-9]\d{2,3}[ -]?\d{4})"
-    r"|(?P<american>(?:\+?1[ .-])?(?:\([2-9]\d\d\) ?[2-9]\d\d[ .-]|[2-9]\d\d(?P<mark>[.-])[2-9]\d\d(?P=mark))\d{4})"
-    r"|(?P<international>\+[1-9]\d{0,2}[ -](?:\(?\d\)?[ -]?){7,11}\d)"
-    r")(?![0-9A-Za-z_]|[.-][0-9])",
+    r"|(?P<mobile>(?:(?:\+|00)?86[ -]?)?1[3-9]\d[ -]?\d{4}[ -]?\d{4})"
+    r"|(?P<landline>(?:0(?:10|2\d|[3-9]\d\d)[ -]?|[(（]0\d{2,3}[)）] ?)[2-9]\d{2,3}[ -]?\d{4})"
+    r"|(?P<american>(?:\+?1[ .-])?(?:\([2-9]\d\d\) ?[2-9]\d\d[ .-]|[2-9]\d\d(?P<mark>[ .-])[2-9]\d\d(?P=mark))\d{4})"
+    r"|(?P<international>\+[1-9]\d{0,2}(?:[ -](?:\(?\d\)?[ -]?){7,11}|\d{9,10})\d)"
+    r")(?![0-9A-Za-z_元]|[.-][0-9])",
     re.A,
 )
 KEY_BODIES = {
@@ -41,9 +41,11 @@ KEY_BODIES = {
     "Bearer ": r"[\w.~+/-]{24,}",
 }
 KEYS = [re.compile(rf"{start}(?<![A-Za-z0-9]{start})({body})", re.A) for start, body in KEY_BODIES.items()]
-ASSIGNMENT = re.compile(r"""["']? ?(?::=|[=:：]) ?(["']?)([\w+/=!@#$%^&*-]{12,200})(?(1)["']|(?![\w.(\[]))""", re.A)
-SECRET_NAMES = re.compile(r"(?:key(?:_id)?|secret|token|passw(?:or)?d|密码|密钥)\Z", re.I)
-SECRET_VALUE = re.compile(r"""[=:：] ?["']?[\w+/=!@#$%^&*-]{12}""", re.A)
+SECRET_VALUE = re.compile(
+    r"""[=:：]>? {0,8}(["'])?([\w+/!@#$%^&*-][\w+/=!@#$%^&*-]{11,200})(?(1)["']|(?![\w.(\[]))""", re.A
+)
+SECRET_NAME = re.compile(r"""(?:(key(?:_id)?|token)|secret|passw(?:or)?d|密码|密钥)["'\]]{0,2}[ :]{0,24}\Z""", re.I)
+URL_PASSWORD = re.compile(r"://[\w.-]{1,64}:([^\s@/:{}$%<>\"'\\]{6,100})@")
 PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----((?:[^-]|-(?!----)){40,8000})")
 BASE64_LINE = re.compile(r"(?<!\\)[A-Za-z0-9+/]{16,}")
 
@@ -56,8 +58,9 @@ def emails(text: str, code: bool) -> Iterator[Span]:
         start = mailbox.start()
         before = text[start - 1 : start]
         start += before == "\\" and start + 1 < domain.start()  # keep an escape such as \n whole
-        # In code, x@self.weight is a matrix product: go by the ending, or by quotes or brackets around it.
-        if not code or domain[1].lower() in COMMON_ENDINGS or (before and before in "\"'<"):
+        # In code, x@self.weight is a matrix product: go by the ending, or by the quotes or comment around it.
+        line = text[max(0, start - 80) : start].rpartition("\n")[2]
+        if not code or domain[1].lower() in COMMON_ENDINGS or re.search(r"""["'<]$|#|//|^ *\*|[Aa]uthor""", line):
             yield start, domain.end(), "email"
 
 
@@ -72,26 +75,32 @@ def numbers(text: str) -> Iterator[Span]:
         for match in NUMBER_SHAPES.finditer(text, max(0, run.start() - 6), run.end() + 2):
             if match["id_number"] and match[0][17].upper() != id_check_digit(match[0]):
                 continue
+            if not match["id_number"] and match[0].replace(" ", "").endswith("00000"):  # an amount
+                continue
             in_code = in_code or code_spans(text)
-            quoted = text[match.start() - 1 : match.start()] in ("'", '"', "`")
-            if quoted or not in_code(match.start()) or not text[match.start() - 2 : match.start()].isascii():
+            constant = (
+                match["mobile"]
+                and match[0].isdigit()
+                and text[max(0, match.start() - 3) : match.start()].rstrip()[-1:] in "=(,[{*+-/%"
+            )
+            if not (constant and in_code(match.start())):
                 yield match.start(), match.end(), str(match.lastgroup)
 
 
-def looks_random(value: str) -> bool:
-    return bool(re.search(r"[0-9][A-Za-z]|[a-z][A-Z]{2}", value)) and len(set(value)) >= 8
+def looks_random(value: str, changes: int = 1) -> bool:
+    """By how often a letter follows a digit, or two capitals a small letter: rare in names, common in keys."""
+    return len(re.findall(r"[0-9](?=[A-Za-z])|[a-z](?=[A-Z]{2})", value)) >= changes and len(set(value)) >= 8
 
 
 def secrets(text: str, code: bool) -> Iterator[Span]:
     for pattern in KEYS:
         yield from ((*match.span(1), "key") for match in pattern.finditer(text) if looks_random(match[1]))
-    for sign in SECRET_VALUE.finditer(text):
-        end = sign.start()
-        while end and text[end - 1] in " \"':" and sign.start() - end < 3:
-            end -= 1
-        value = SECRET_NAMES.search(text, max(0, end - 8), end) and ASSIGNMENT.match(text, end)
-        if value and looks_random(value[2]) and (value[1] or not code or "_" not in value[2]):
-            yield *value.span(2), "key"
+    for value in SECRET_VALUE.finditer(text):
+        if name := SECRET_NAME.search(text, max(0, value.start() - 36), value.start()):
+            doubtful = name[1] or (code and not value[1])  # `key` names much else, and bare words in code are variables
+            if looks_random(value[2], 2 if doubtful else 1):
+                yield *value.span(2), "key"
+    yield from ((*match.span(1), "key") for match in URL_PASSWORD.finditer(text) if not match[1].isalpha())
     for block in PRIVATE_KEY.finditer(text):
         lines = BASE64_LINE.finditer(text, *block.span(1))
         yield from ((*line.span(), "key") for line in lines if looks_random(line[0]))

@@ -71,11 +71,11 @@ def q4_0_scales(blocks: Tensor) -> Tensor:
 
 
 @cache
-def fake_quantizer(device: torch.device) -> FakeQuantize:
+def fake_quantizer() -> FakeQuantize:
     grid = {"quant_min": -8, "quant_max": 7, "dtype": torch.qint8, "qscheme": torch.per_channel_symmetric}
     quantizer = FakeQuantize(PerChannelMinMaxObserver, **grid)  # type: ignore[arg-type]
     quantizer.disable_observer()  # the scales are Q4_0's, not an observer's
-    return quantizer  # its flags stay on the CPU, where reading them does not stall a GPU
+    return quantizer
 
 
 def round_q4_0(weight: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def round_q4_0(weight: Tensor) -> Tensor:
     if not fits_q4_0(weight):
         return weight.float()
     blocks = weight.float().reshape(-1, Q4_BLOCK)
-    scales, quantizer = q4_0_scales(blocks), fake_quantizer(weight.device)
+    scales, quantizer = q4_0_scales(blocks), fake_quantizer()
     signs = torch.where(scales < 0, -1.0, 1.0)[:, None]  # FakeQuantize takes only positive scales
     quantizer.scale = torch.where(scales == 0, 1.0, scales.abs())
     quantizer.zero_point = torch.zeros_like(scales, dtype=torch.int32)

@@ -59,6 +59,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for name in ("counts", "lengths", "masked", "found"):
             getattr(self, name).update(getattr(other, name))
+        self.bad |= other.bad
         for key, shown in other.examples.items():
             self.examples[key] = (self.examples.get(key, []) + shown)[:EXAMPLES]
 

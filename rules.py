@@ -31,6 +31,7 @@ OTHER_KEYS = {
     *conversations.TURNS,
     *conversations.PROMPTS,
     "system",
+    "system_prompt",
     "history",
     "context",
     "tools",
@@ -64,7 +65,7 @@ def repeats(text: str) -> bool:
 
 
 def words(value: Any) -> list[str]:
-    listed = conversations.structured(value) if isinstance(value, str) and value.startswith("[") else value
+    listed = conversations.listed(value, value) if isinstance(value, str) and value.startswith("[") else value
     if "" in (texts := list(map(str, listed if isinstance(listed, list) else [listed]))):
         raise ValueError("an empty word would match every answer")
     return texts

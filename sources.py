@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 import shutil
 import sysconfig
@@ -16,11 +17,12 @@ from documents import CODE, HTML, PROSE, TABLES, suffix_of
 from errors import UserError
 
 READABLE = TABLES | PROSE | HTML | CODE
+NO_TEXT = re.compile(r"(?:package(?:-lock)?|[tj]sconfig.*|composer|dataset_(?:infos?|dict)|state)\.json")
+MOST_SOURCES = 100
 SAMPLES = Path(__file__).parent / "samples"
 SHARD_NUMBER = re.compile(r"(?:(?:^|[-_.])\d+(?:-of-\d+)?)+$")
-# Text is about three times its compressed size. It is stored once as JSONL, once as tokens of half that size,
-# and a working copy shrinks while those two grow.
-DISK_PER_DOWNLOADED_BYTE = 5
+# Text is about three times its compressed size, and its tokens half of that. One source is held twice for a while.
+DISK_PER_DOWNLOADED_BYTE = 7
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,26 @@ def find(specs: Sequence[str], exclude: Sequence[str] = (), quiet: bool = False)
         source, pattern = named.groups() if named else ("", spec)
         listed = list(hub_files(pattern) if pattern.startswith("hf://") else local_files(pattern))
         listed = [file for file in listed if not any(fnmatch(file.name, rule) for rule in exclude)]
-        usable = [file for file in listed if suffix_of(file.name) in READABLE]
+        usable = [file for file in listed if is_readable(file.name)]
+        if len({file.source for file in usable}) > MOST_SOURCES:  # a file for each document, not for each source
+            source = source or Path(os.path.commonpath([file.path for file in usable])).name
         if not usable:
             raise UserError(
                 f"{pattern} holds no file to read. Files end in {', '.join(sorted(TABLES | PROSE | HTML))} or "
                 "a source-code suffix, and may add .gz or .zst."
             )
-        if not quiet and (others := [file.name for file in listed if suffix_of(file.name) not in READABLE]):
+        if not quiet and (others := [file.name for file in listed if not is_readable(file.name)]):
             print(f"{pattern}: leaving out {len(others)} files of other kinds, such as {others[0]}")
         for file in usable:
-            found.setdefault(file.path, replace(file, source=re.sub(r"[^\w-]", "_", source or file.source)))
+            found.setdefault(
+                os.path.realpath(file.path), replace(file, source=re.sub(r"[^\w-]", "_", source or file.source))
+            )
     order = {source: rank for rank, source in enumerate(dict.fromkeys(f.source for f in found.values()))}
     return sorted(found.values(), key=lambda file: order[file.source])
+
+
+def is_readable(name: str) -> bool:
+    return suffix_of(name) in READABLE and not NO_TEXT.fullmatch(Path(name).name)
 
 
 def local_files(pattern: str) -> Iterator[Input]:
@@ -66,7 +76,12 @@ def local_files(pattern: str) -> Iterator[Input]:
         else:
             top, paths = Path(re.split(r"[*?\[]", str(given))[0] + "_").parent, [match]
         for path in paths:
-            yield Input(source_name(path, top), str(path), str(path.resolve()), path.stat().st_size)
+            yield Input(
+                source_name(path, top),
+                str(path).encode(errors="replace").decode(),
+                str(path.absolute()),
+                path.stat().st_size,
+            )
 
 
 def source_name(path: Path, top: Path) -> str:
@@ -125,11 +140,12 @@ def download(inputs: list[Input], output: Path | None) -> list[Input]:
     missing = sum(file.size for file in remote if not isinstance(try_to_load_from_cache(**wanted[file]), str))
     prepared = DISK_PER_DOWNLOADED_BYTE * sum(file.size for file in remote) if output else 0
     cache = Path(constants.HF_HUB_CACHE)
-    for source in dict.fromkeys(file.source for file in remote):
+    for source in dict.fromkeys(file.source for file in remote) if missing or output else ():
         sizes = [file.size for file in remote if file.source == source]
         print(f"{source}: {len(sizes)} files, {sum(sizes) / 1e9:.2f} GB")
     preparing = f"; to prepare: about {prepared / 1e9:.2f} GB in {output}" if output else ""
-    print(f"to download: {missing / 1e9:.2f} GB into {cache}{preparing}")
+    if missing or output:
+        print(f"to download: {missing / 1e9:.2f} GB into {cache}{preparing}")
     needed: dict[int, int] = {}
     for folder, size in ((cache, missing), (output or cache, prepared)):
         existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())

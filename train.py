@@ -50,6 +50,8 @@ class Progress:
     tokens: int = 0
     rate: float = 0.0
     loss_scale: float = 1.0
+    half: bool = False  # whether that scale is float16's
+    milestones: list[int] = field(default_factory=list)
     validation: dict[str, Any] = field(default_factory=dict)
 
 
@@ -80,6 +82,7 @@ def update(
     should_stop: Callable[[], bool],
 ) -> tuple[np.ndarray, float]:
     """One optimizer step, unless it is not finite. Returns the loss report and the norm before clipping."""
+    usual_scale = progress.loss_scale
     while True:
         report = gradients(task, step, progress.loss_scale, world, should_stop)
         grads = optimizer.gradients()
@@ -98,6 +101,8 @@ def update(
             if (factor := min(1.0, clip / (norm + 1e-6) if clip else 1.0) / progress.loss_scale) != 1:
                 torch._foreach_mul_(grads, factor)
             optimizer.step(lr)
+        else:
+            progress.loss_scale = usual_scale  # the batch was at fault, not the scale
         optimizer.zero_grad()
         return np.reshape(flat, (-1, 2)), norm
 
@@ -112,8 +117,11 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         checkpoint.load(start, state)
         progress = Progress(**runs.read_record(start)["progress"])
         world.say(f"going on from step {progress.step} of {start}")
-    progress.loss_scale = (progress.loss_scale if progress.loss_scale > 1 else FP16_START_SCALE) if half else 1.0
-    milestones = task.milestones | set(settings.milestones)
+    if progress.half != half:
+        progress.loss_scale, progress.half = FP16_START_SCALE if half else 1.0, half
+    passed = {step for step in progress.milestones if task.origin < step <= progress.step}  # kept, whatever changes
+    milestones = passed | task.milestones | set(settings.milestones)
+    progress.milestones = sorted(milestones)
     state_bytes = sum(4 * tensor.numel() for tensor in state.values())
     world.from_first(lambda: checkpoint.check_disk(run, state_bytes * (settings.keep_last + len(milestones) + 2)))
     world.from_first(lambda: runs.begin(run, progress.step, asdict(settings)))
@@ -182,7 +190,8 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
                 by_source = {
                     name: total / count for name, (total, count) in zip(task.sources, report, strict=True) if count
                 }
-                extra = {"loss_by_source": by_source} if len(task.sources) > 1 else {}
+                extra: dict[str, Any] = {"loss_by_source": by_source} if len(task.sources) > 1 else {}
+                extra |= {"loss_scale": progress.loss_scale} if half else {}
                 monitor.log(row | {"tokens": progress.tokens, "phase": step.phase} | extra)
             if last or number in task.eval_steps or (settings.eval_every and number % settings.eval_every == 0):
                 with evaluating(model):

@@ -1,5 +1,6 @@
 """Fine-tuning as a task for the loop: its rows, packed batches, and the SFT and DPO losses."""
 
+import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -116,12 +117,12 @@ def spread(groups: list[Row], capacity: int, ranks: int) -> list[list[Row]]:
     """Evenly filled bins, equally many for each rank. Only a group that is larger than a bin overfills one."""
     count = ranks * math.ceil(sum(min(capacity, group.tokens) for group in groups) / capacity / ranks)
     while True:
-        bins, loads = [list[Row]() for _ in range(count)], [0] * count
+        bins, loads = [list[Row]() for _ in range(count)], [(0, index) for index in range(count)]
         for group in sorted(groups, key=lambda group: -group.tokens):
-            emptiest = loads.index(min(loads))
+            load, emptiest = loads[0]
             bins[emptiest].append(group)
-            loads[emptiest] += group.tokens
-        if all(load <= capacity or len(members) == 1 for load, members in zip(loads, bins, strict=True)):
+            heapq.heapreplace(loads, (load + group.tokens, emptiest))
+        if all(load <= capacity or len(bins[index]) == 1 for load, index in loads):
             return bins
         count += ranks * max(1, count // ranks // 10)
 

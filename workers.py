@@ -8,6 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from errors import UserError
@@ -28,11 +31,23 @@ def exit_with_parent() -> None:
     os._exit(1)
 
 
+@contextmanager
+def ranks() -> Iterator[Any]:
+    """A parallel.World under torchrun. Alone, the same few names, without the seconds that importing torch takes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield SimpleNamespace(rank=0, size=1, per_node=1, any=bool, from_first=lambda work: work())
+        return
+    from parallel import joined
+
+    with joined("cpu", patience=timedelta(days=7)) as world:  # one rank may work for hours while the rest wait
+        yield world
+
+
 class Workers:
-    def __init__(self, count: int, small: bool = False) -> None:
-        """0 means all cores, or this process alone for a `small` job."""
+    def __init__(self, count: int, ranks: int = 1, small: bool = False) -> None:
+        """0 means all cores, shared among this machine's `ranks`, or this process alone for a `small` job."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.count = count or (1 if small else min(cores, 60))  # Windows allows 61
+        self.count = count or (1 if small else min(max(1, cores // ranks), 60))  # Windows allows 61
         context = multiprocessing.get_context("spawn")
         self.pool = ProcessPoolExecutor(self.count, context, start_worker) if self.count > 1 else None
 

@@ -121,7 +121,7 @@ def main():
     if args.peer:
         function, warm = globals()[args.peer[0]], Path(args.peer[1], "warm")
         warm.mkdir(parents=True)
-        (warm / "one.jsonl").write_text("".join(args.corpus.read_text("utf-8").splitlines(True)[:20]), "utf-8")
+        (warm / "one.jsonl").write_text("".join(args.corpus.read_text("utf-8").splitlines(True)[:40]), "utf-8")
         function(str(warm / "one.jsonl"), args.tokenizer, str(warm))  # imports and models are not held against it
         started = time.process_time()
         function(str(args.corpus), args.tokenizer, args.peer[1])
@@ -137,7 +137,8 @@ def main():
                 results.append([round(size), count, round(run.seconds), round(run.cpu_seconds), f"{run.peak_gib:.2f}"])
             return print(table(["MB", "tokens", "seconds", "CPU seconds", "largest process, GiB"], results))
         peers = ["plain"] + ["datatrove"] * bool(importlib.util.find_spec("datatrove"))
-        for label, documents in (("long", rows), ("1 kB", list(cut_to_1kb(rows)))):
+        random.Random(0).shuffle(pieces := list(cut_to_1kb(rows)))
+        for label, documents in (("long", rows), ("1 kB", pieces)):
             speed = write(documents, source, 80) / ours(source, args.tokenizer, f"{scratch}/{label}").cpu_seconds
             results.append([label, "onebee", f"{speed:.2f}", ""])
             size = write(documents, source, 4)  # the peers' cost is linear, and they are slow

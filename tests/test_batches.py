@@ -80,3 +80,8 @@ def test_reads_cross_shards_and_wrap(tmp_path):
     assert stream.read(3, 9).tolist() == [3, 4, 5, 6, 7, 8, 9, 0, 1]
     rows = batches.validation_rows(stream, 4, 100)
     assert [token for row in rows for token in row[1:]] == list(range(1, 10))
+
+
+def test_a_32k_context_goes_on_in_the_same_epoch():
+    cursor = batches.advance(batches.Cursor(0, 0, 0, 0, 0, 2048), int(0.8e9 / 2048), 2048, 10**9)
+    assert batches.advance(cursor, int(0.1e9 / 32_768), 32_768, 10**9).epoch == cursor.epoch

@@ -69,6 +69,12 @@ def test_the_last_few_and_the_milestones_are_kept(background, flags, tmp_path, m
     assert_same_as_unbroken([*flags, *options], tmp_path)
 
 
+def test_a_milestone_stays_when_a_later_command_omits_it(flags, tmp_path, monkeypatch):
+    stop_at(4, [*flags, "--milestones", 1], monkeypatch)
+    run("train", *flags, "--keep_last", 1, "--decay", 0.6)
+    assert steps_in(tmp_path / "run") == [1, 4, 9, 10]
+
+
 def test_saving_by_minutes(flags, tmp_path):
     run("train", *flags, "--save_minutes", 1e-6, "--keep_last", 20)
     assert steps_in(tmp_path / "run") == list(range(1, 11))

@@ -27,6 +27,8 @@ def read(path):
         ({"System": "", "Conversations": [Q | {"role": "User"}, A]}, [Q, A]),
         ({"instruction": "Q", "input": "I", "output": "A", "history": [["Q\nI", "A"]]}, [Q, A, Q, A]),
         ({"question": "Q\r\nI", "answer": 0}, [Q, A | {"content": "0"}]),
+        ({"system_prompt": "S", "instruction": "Q", "question": "I", "response": "A"}, [SYSTEM, Q, A]),
+        ({"question": "Q\nI", "answer": {"名": [1]}}, [Q, A | {"content": '{"名": [1]}'}]),
         ({"prompt": [Q], "completion": [A]}, [Q, A]),
         ({"messages": [Q, A | {"content": [{"type": "text", "text": "A"}]}]}, [Q, A]),
         ({"messages": [Q, A | {"loss_weight": 0.0}, Q, A]}, [Q, A | {"weight": 0}, Q, A]),
@@ -66,7 +68,7 @@ def test_a_spreadsheet(tmp_path):
         {"prompt": [Q], "chosen": [A], "rejected": [A | {"content": "B"}]},
         {"prompt": "Q\nI", "chosen": [Q, A], "rejected": [Q, A | {"content": "B"}]},
         {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "B"}},
-        {"instruction": "Q", "input": "I", "output": ["A", "middling", "B"]},
+        {"instruction": "Q", "input": "I", "output": ["A", "middling", "B"], "history": []},
     ],
 )
 def test_preference_shapes(row, tmp_path):
@@ -79,6 +81,8 @@ def test_preference_shapes(row, tmp_path):
     [
         ({"text": "hello"}, "none of messages"),
         ({"messages": [Q]}, "no answer"),
+        ({"instruction": "Q", "output": ["Paris", "Rome"]}, "a list stands"),
+        ({"instruction": "Q", "output": "A", "history": 1}, "history is not a list"),
         ({"messages": [Q, A | {"content": " "}]}, "empty"),
         ({"messages": [Q | {"role": "narrator"}, A]}, "narrator"),
         ({"messages": [Q | {"content": [{"type": "image"}]}, A]}, "image"),

@@ -1,5 +1,6 @@
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from helpers import CHINESE, ENGLISH, words
 
 import contamination
 import dedup
+import selection
+from config.settings import Corpus
 from ngrams import ngram_hashes
 
 
@@ -82,3 +85,23 @@ def test_contamination_needs_thirteen_words_in_either_language():
     english, chinese = ENGLISH.upper().split(), re.findall(r"[\u4e00-\u9fff]", CHINESE[0])
     texts = [" ".join(english[3:16]), " ".join(english[3:15]), "，".join(chinese[5:18]), "".join(chinese[5:17])]
     assert contamination.overlaps(index, texts) == {0: {0}, 2: {1}}
+
+
+def test_deciding_takes_under_300_bytes_a_document(tmp_path):
+    def peak(count):
+        rng = np.random.default_rng(0)
+        table = rng.integers(2**16, size=(count // 10, 128), dtype=np.uint16).repeat(10, axis=0)  # clusters of ten
+        table[np.arange(count), rng.integers(128, size=count)] += 1
+        table.tofile(tmp_path / "signatures")
+        rng.integers(2**63, size=count, dtype=np.uint64).tofile(tmp_path / "paragraphs")
+        tracemalloc.start()
+        summary = np.ones(count, selection.SUMMARY)
+        summary["hash"] = np.arange(count)
+        original = selection.decide(summary, [selection.Batch("s", "", slice(0, count), 0)], tmp_path, Corpus())
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(np.unique(original)) == count // 10
+        return used
+
+    dedup.banding(0.8)
+    assert (peak(40_000) - peak(20_000)) / 20_000 < 300

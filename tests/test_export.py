@@ -52,6 +52,8 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(trained, tmp_pat
     run("export", trained, tmp_path / "out")
     assert "--overwrite" in refused("export", trained, tmp_path / "out")
     run("export", trained, tmp_path / "out", "--overwrite")
+    (tmp_path / "out/NOTES.md").write_text("mine")
+    assert "not replaced" in refused("export", trained, tmp_path / "out", "--overwrite")
     copy = shutil.copytree(trained, tmp_path / "run")
     for target in (copy, copy / "model"):
         assert "not replaced" in refused("export", trained, target, "--overwrite")

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from helpers import CHINESE, ENGLISH, sample_documents, words
+from helpers import CHINESE, ENGLISH, SMOLLM, sample_documents, words
 
 from config.settings import Corpus
 from filters import judge
@@ -60,10 +60,7 @@ def test_blocklist_matches_whole_words_and_chinese_anywhere(tmp_path):
     assert [judge(text, False, settings)[1] for text in texts] == ["blocklisted", "", "blocklisted", ""]
 
 
-def test_perplexity_filter_prefers_text_like_the_training_data(trained):
-    from scoring import perplexity_under
-
-    known, noise = sample_documents()["en"][0], sample_documents()["en"][0][::-1]
-    between = (perplexity_under(str(trained), known) * perplexity_under(str(trained), noise)) ** 0.5
-    settings = Corpus(perplexity_model=str(trained), max_perplexity=between, skip=["language"])
-    assert [judge(text, False, settings)[1] for text in (known, noise)] == ["", "high_perplexity"]
+def test_the_perplexity_filter_drops_shuffled_words():
+    shuffled = " ".join(random.Random(0).sample(ENGLISH.split(), len(ENGLISH.split())))
+    settings = Corpus(perplexity_model=SMOLLM, max_perplexity=200)
+    assert [judge(text, False, settings)[1] for text in (ENGLISH, shuffled)] == ["", "high_perplexity"]

@@ -239,3 +239,12 @@ def test_rows_from_templates_and_from_a_model_are_marked_and_train(flags, data, 
     assert [turn["content"] for turn in row["messages"]] == ["Why?", "So."] and row["made_by"][
         "method"
     ] == "model-written"
+
+
+def test_an_adapter_outlives_the_checkpoint_it_was_trained_on(flags, trained, tmp_path):
+    base = shutil.copytree(trained / "checkpoints/step_0000010", tmp_path / "step_0000010")
+    run("finetune", *flags, "--base", base)
+    shutil.rmtree(base)
+    rewind(tmp_path / "run", 4)
+    run("finetune", *flags, "--base", base)
+    assert folders.find(str(tmp_path / "run")).base.record["progress"]["step"] == 10

@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from helpers import TINY, command, curve, run, shell
 
 import model as models
+import parallel
 import runs
 
 
@@ -61,6 +63,14 @@ def test_two_nodes_of_two_ranks(flags, tmp_path):
     ]
     assert [node.wait(280) for node in nodes] == [0, 0]
     assert_as_one_process(flags, tmp_path)
+
+
+def test_ranks_agree_on_a_new_name_in_a_store_with_old_keys():
+    store, names = torch.distributed.HashStore(), []
+    for _ in range(3):
+        with ThreadPoolExecutor(3) as pool:
+            names.append(set(pool.map(lambda rank: parallel.attempt_name(store, rank, 3), range(3))))
+    assert [len(agreed) for agreed in names] == [1, 1, 1] and len(set().union(*names)) == 3
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the ranks through /proc")

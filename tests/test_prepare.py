@@ -1,11 +1,16 @@
+import contextlib
 import json
+import os
 import random
 import shutil
+import subprocess
+import time
 
 import numpy as np
 import pytest
-from helpers import CHINESE, ENGLISH, contents, read_jsonl, refused, run, shell, words, write_jsonl
+from helpers import CHINESE, ENGLISH, command, contents, read_jsonl, refused, run, shell, words, write_jsonl
 
+import prepare
 import tokenizer as tokenizing
 
 
@@ -123,5 +128,64 @@ def test_mistakes_harm_no_existing_output(data, raw, tmp_path):
     ]:
         assert message in refused("prepare", *flags(data, out, *arguments))
         assert contents(out) == contents(data)
-    (out / "notes.txt").write_text("mine")
-    assert "notes.txt" in refused("prepare", *flags(data, out, raw))
+    assert "no input is given" in refused("prepare", "--data", out)
+    (out / "clean/mine.jsonl").write_text("mine")
+    assert "mine.jsonl" in refused("prepare", *flags(data, out, raw))
+
+
+def test_links_odd_names_and_records_that_look_like_code(data, tmp_path):
+    (tmp_path / "in").mkdir()
+    record = "name=张三\nphone=13812345678\nid=11010519491231002X\naddr=北京市朝阳区某某街道"
+    (tmp_path / "in/linked.jsonl").symlink_to(write_jsonl(tmp_path / "blob", [{"text": CHINESE[0]}, {"text": record}]))
+    (tmp_path / "in/package.json").write_text('{"name": "x"}')
+    (tmp_path / "in" / os.fsdecode("文章.txt".encode("gbk"))).write_text(ENGLISH)
+    run("prepare", *flags(data, tmp_path / "out", tmp_path / "in"))
+    masked = record.replace("13812345678", "13800000001").replace("11010519491231002X", "110101190001010022")
+    assert set(texts(tmp_path / "out")) == {CHINESE[0], ENGLISH, masked}
+
+
+@pytest.fixture(scope="module")
+def larger(raw, tmp_path_factory):
+    """Flags for several batches from one file and several small sources, and what an unbroken run makes of them."""
+    folder = tmp_path_factory.mktemp("larger")
+    rows = [{"text": f"{text}\n\n{ENGLISH}"} for text in made_up(1200, 1000, 3)]
+    options = [
+        "--input",
+        raw,
+        write_jsonl(folder / "big.jsonl", rows + rows[:9]),
+        "--vocab_size",
+        400,
+        "--tokenizer_bytes",
+        50_000,
+    ]
+    run("prepare", *options, "--workers", 1, "--data", folder / "out")
+    return options, contents(folder / "out")
+
+
+def test_stopped_after_any_write_it_resumes_to_the_same_bytes(larger, tmp_path, monkeypatch):
+    options, expected = larger
+    store, written = prepare.store, []
+
+    def store_and_stop(file, *values):
+        store(file, *values)
+        if file.name not in written:  # a chunk's listing may be written again; no other work may
+            written.append(file.name)
+            raise KeyboardInterrupt
+        assert file.suffix == ".chunk"
+
+    monkeypatch.setattr(prepare, "store", store_and_stop)
+    monkeypatch.setattr("dedup.PARTITION_ROWS", 100)
+    while not (tmp_path / "out").exists():
+        with contextlib.suppress(KeyboardInterrupt):
+            run("prepare", *options, "--workers", 1, "--data", tmp_path / "out")
+    assert contents(tmp_path / "out") == expected and len(written) > 20
+
+
+def test_killed_alone_and_finished_by_three_ranks(larger, tmp_path):
+    options = [*larger[0], "--data", tmp_path / "out"]
+    with subprocess.Popen(command("prepare", *options, "--workers", 2)) as job:
+        while not list(tmp_path.glob(".out.work/*/*.text")) and job.poll() is None:
+            time.sleep(0.005)
+        job.kill()
+    assert not (tmp_path / "out").exists() and "resuming" in shell("prepare", *options, ranks=3)
+    assert contents(tmp_path / "out") == larger[1] and not (tmp_path / ".out.work").exists()

@@ -19,6 +19,10 @@ RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zAb"
         ("电话13912345678，即+86 139 1234 5678。", "电话13800000001，即+86 138 0000 0001。"),
         ("座机010-62345678，或（021）62345679", "座机010-65550001，或（021）65550002"),
         ("Call (415) 867-5309 or +44 20 7946 0958.", "Call (202) 555-0101 or +44 20 7555 0002."),
+        (f"OPENAI_KEY={RANDOM}\n'token'   => '{RANDOM}'", f"OPENAI_KEY={'X' * 35}1\n'token'   => '{'X' * 35}1'"),
+        ("密码：Abc123456789xyz db://admin:S3cr3t99@10.0.0.1", "密码：XXXXXXXXXXXXXX1 db://admin:XXXXXXX2@10.0.0.1"),
+        ("\tHer number is 415-867-5309, ID 11010519491231002X", "\tHer number is 202-555-0101, ID 110101190001010022"),
+        ("zhang@163.com(工作) vx13812345678 +447911123456", "user1@example.com(工作) vx13800000002 +447915550003"),
         ("13912345678 13712345678", "13800000001 13800000002"),
         (f"身份证{ID}号", "身份证110101190001010014号"),
         (f"token ghp_{RANDOM} here", f"token ghp_{'X' * 35}1 here"),
@@ -26,7 +30,7 @@ RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zAb"
     ],
 )
 def test_stand_ins_are_well_formed_and_consistent(text, masked):
-    assert privacy.mask(text) == masked
+    assert privacy.mask(text) == masked and not privacy.find(masked)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,7 @@ def test_stand_ins_are_well_formed_and_consistent(text, masked):
         "On 2024-01-15, ISBN 978-3-16-148410-0, at 192.168.100.1000, in 1914-1918 1939-1945",
         "icon@2x.png, git@github.com, someone@example.org, the sk-learn-compatible-estimator-interface",
         "```\nMOD = 19260817013\n```",
+        '营收为15000000000元, GDP was 14500000000, +1 000 000 000, sort_key = "utf8mb4_general_ci"',
         "password = get_password_from_keyring",
     ],
 )

@@ -127,6 +127,13 @@ def test_a_non_finite_step_is_skipped_like_a_listed_one(flags, tmp_path, monkeyp
     assert curve(tmp_path / "run")[4:] == curve(tmp_path / "listed")[4:] and curve(tmp_path / "run")[3][1] is None
 
 
+def test_a_bad_batch_does_not_collapse_the_loss_scale(flags, tmp_path, monkeypatch):
+    spoil(monkeypatch, {4}, lambda objective, report: (objective * math.inf, report))
+    run("train", *flags, "--dtype", "float16")
+    scales = curve(tmp_path / "run", "loss_scale")
+    assert scales[3] == scales[2] and scales[-1][0] > 1000
+
+
 def test_non_finite_steps_in_a_row_stop_with_the_last_good_checkpoint(flags, tmp_path, monkeypatch):
     spoil(monkeypatch, range(5, 11), lambda objective, report: (objective * math.inf, report))
     assert "up to step 4" in refused("train", *flags, "--save_every", 1, "--keep_last", 1)
