@@ -34,6 +34,8 @@ SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 )
 SAFE_CUT = re.compile(r"[A-Za-z\u4e00-\u9fa5](?=[ ，。\n])")  # SPLIT always breaks between a letter and these
+WORDS = re.compile(r"[^A-Za-z]*+(?:[A-Za-z]++[^\x00-\x7f][^A-Za-z]*+)*+[A-Za-z]*+")  # and before any ASCII non-letter
+KNOWN_WORDS = 300_000
 LONG_RUN = re.compile(r"[\u3400-\u9fff]{24}|[^\W\d]{64}|[^\w\s]{128}|\s{128}")
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -68,6 +70,7 @@ class Tokenizer:
         self.stop_ids = {self.end_of_text, backend.token_to_id(self.eos), backend.token_to_id(TURN_END)} - {None}
         self.stop_ids |= set(settings.get("stop_ids", []))
         self.prefix = [index for index in backend.encode("a").ids[:1] if index == self.start]  # a BOS that it adds
+        self.known: dict[str, list[int]] = {}
         self.control_ids = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
 
     @cached_property
@@ -106,10 +109,16 @@ class Tokenizer:
         return [self.start, *self.encode(text)]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Short pieces encode about twice as fast as whole documents, and give the same ids."""
-        pieces = [list(cut(text, 1000)) if self.can_cut else [text] for text in texts]
-        encoded = iter(self.backend.encode_batch_fast(list(chain(*pieces)), add_special_tokens=False))
-        return [list(chain.from_iterable([next(encoded).ids for _ in parts])) for parts in pieces]
+        """Looking up a word met before is several times faster than encoding it, and gives the same ids."""
+        pieces = [list(chain(*map(WORDS.findall, cut(text, 1000)))) if self.can_cut else [text] for text in texts]
+        new = list(set().union(*pieces).difference(self.known))
+        encoded = self.backend.encode_batch_fast(new, add_special_tokens=False)
+        self.known.update(zip(new, (encoding.ids for encoding in encoded), strict=True))
+        ids = [list(chain.from_iterable(map(self.known.__getitem__, parts))) for parts in pieces]
+        for piece in new:
+            if len(piece) > 24 or len(self.known) > KNOWN_WORDS:
+                del self.known[piece]
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
