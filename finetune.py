@@ -144,7 +144,7 @@ def finetune(settings: Finetune, world: World) -> None:
         raise UserError("torch's FakeQuantize does not run on MPS. Add --device cpu.")
     stage, kind = "dpo" if rows.pairs else "sft", "full" if method == "full" else "adapter"
     settings = replace(settings, method=method, lr=settings.lr or RATES[stage][kind])  # type: ignore[arg-type]
-    settings.embedding_scale = settings.embedding_scale or found.record.get("identity", {}).get("embedding_scale", 1.0)
+    settings.embedding_scale = settings.embedding_scale or found.embedding_scale
     adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
     model = build(found, adapter, settings, world)
     task = tuning.task_of(model, tokenizer, rows, settings, world)

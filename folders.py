@@ -38,6 +38,10 @@ class Found:
     def method(self) -> str:
         return self.record.get("identity", {}).get("method", "lora")
 
+    @property
+    def embedding_scale(self) -> float:
+        return self.record.get("identity", {}).get("embedding_scale", 1.0)
+
     def tokenizer(self) -> Tokenizer:
         own = not self.base or (self.folder / "tokenizer.json").exists()
         return self.base.tokenizer() if self.base and not own else tokenizing.load(self.folder)

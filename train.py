@@ -17,7 +17,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,14 @@ def update(
         return np.reshape(flat, (-1, 2)), norm
 
 
+def log_line(task: Task, step: Step, progress: Progress, report: np.ndarray, **values: Any) -> dict[str, Any]:
+    if len(task.sources) > 1:
+        values["loss_by_source"] = {name: total / n for name, (total, n) in zip(task.sources, report, strict=True) if n}
+    if progress.half:
+        values["loss_scale"] = progress.loss_scale
+    return {"step": progress.step, "tokens": progress.tokens, "phase": step.phase, **values}
+
+
 def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
     """Trains to the task's last step, from the checkpoint `start` if there is one."""
     model, trained, run = task.model, task.trained, Path(settings.out_dir)
@@ -186,25 +194,15 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
             last = number == task.steps
             monitor.count(step.tokens * (not skipped), step.flops * (not skipped), time.perf_counter() - started)
             if last or number == 1 or number % settings.log_every == 0 or number - 1 in task.eval_steps:
-                row = {"step": number, "loss": loss, "lr": settings.lr * rate, "grad_norm": norm}
-                by_source = {
-                    name: total / count for name, (total, count) in zip(task.sources, report, strict=True) if count
-                }
-                extra: dict[str, Any] = {"loss_by_source": by_source} if len(task.sources) > 1 else {}
-                extra |= {"loss_scale": progress.loss_scale} if half else {}
-                monitor.log(row | {"tokens": progress.tokens, "phase": step.phase} | extra)
+                monitor.log(log_line(task, step, progress, report, loss=loss, lr=settings.lr * rate, grad_norm=norm))
             if last or number in task.eval_steps or (settings.eval_every and number % settings.eval_every == 0):
                 with evaluating(model):
                     progress.validation = task.validate()
                 if progress.validation:
                     monitor.validated(number, progress.validation)
-            due = (
-                last
-                or number in milestones | task.save_steps
-                or (settings.save_every and number % settings.save_every == 0)
-            )
+            due = number in milestones | task.save_steps or (settings.save_every and number % settings.save_every == 0)
             overdue = world.any(0 < settings.save_minutes * 60 < time.monotonic() - saved_at)
-            if (due or overdue) and not bad_steps:
+            if (last or due or overdue) and not bad_steps:
                 save()
             monitor.draw()
         save_or_fail()
@@ -313,6 +311,8 @@ def pretrain(settings: Pretrain, world: World) -> None:
     # A run that has saved describes itself, and no longer needs the model that it started from.
     started = (settings.init or settings.branch) and (runs.result_of(run) or runs.checkpoints(run))
     parent = folders.find(settings.out_dir) if started else pretraining.parent_of(settings)
+    if parent:  # it belongs to the model, like its shape
+        settings = replace(settings, embedding_scale=parent.embedding_scale)
     data, dtype = pretraining.open_data(settings, parent), parallel.choose_dtype(settings.dtype, world.device)
     shape = pretraining.shape_of(settings, data.tokenizer.size, parent)
     identity = config.values_of(settings, Plan, Optimization) | {

@@ -68,7 +68,7 @@ def run_ours(name, device, dtype, flags, allocator):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         vocabulary = {"<|endoftext|>": 0} | {str(number): number for number in range(1, shape.vocab)}
-        tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary)).save(str(folder / "tokenizer.json"))
+        tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "1")).save(str(folder / "tokenizer.json"))
         np.random.default_rng(0).integers(shape.vocab, size=2 * batch * steps, dtype="<u2").tofile(folder / "a.bin")
         values = {key: getattr(shape, key) for key in ("width", "layers", "heads", "kv_heads", "ffn")} | {
             "data": str(folder / "a.bin"),

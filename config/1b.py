@@ -20,7 +20,7 @@ layers = 24
 heads = 16
 kv_heads = 4
 ffn = 5504
-rope_theta = 10_000
+# rope_theta is 10,000 by default. Set here, it would also replace that of a model given with --init.
 
 total_tokens = 20_000_000_000
 batch_tokens = 524_288

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import random
 import shutil
@@ -8,7 +9,9 @@ import time
 from collections import namedtuple
 
 import pytest
+import torch
 from helpers import ROOT, TINY, command, contents, curve, read_jsonl, refused, run, shell
+from test_parallel import rewind
 from test_train import spoil
 
 import checkpoint
@@ -164,11 +167,39 @@ def test_sigkill_at_random_moments_changes_no_bit(kills, compiled, flags, tmp_pa
     assert curve(folder, "val_loss", "step") == curve(tmp_path / "unbroken", "val_loss", "step")
 
 
+@pytest.mark.slow
+def test_resuming_needs_no_more_memory_than_training(flags, tmp_path):
+    flags += [
+        "--width",
+        768,
+        "--ffn",
+        2048,
+        "--layers",
+        8,
+        "--optimizer",
+        "adamw",
+        "--total_tokens",
+        448 * 4,
+        "--milestones",
+        2,
+    ]
+    shell("train", *flags)
+    unbroken = curve(tmp_path / "run", "memory_gib")[-1][0]
+    rewind(tmp_path / "run", 2)
+    shell("train", *flags)
+    print(f"{unbroken:.2f} GiB unbroken, {curve(tmp_path / 'run', 'memory_gib')[-1][0]:.2f} GiB resumed")
+    assert curve(tmp_path / "run", "memory_gib")[-1][0] < 1.03 * unbroken
+    shutil.rmtree(tmp_path / "run")
+
+
 def test_format_1_still_opens(tmp_path, monkeypatch):
-    """tests/format_1 was written by the first release: a prepared folder, and a run stopped after step 2."""
+    """tests/format_1 was written by the first release: a prepared folder, a run at step 2, and an adapter."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_1", tmp_path / "copy"))
-    run("train", "config.py")
+    run("train", "tiny_run.py")
     expected = [
         [row["loss"], row["grad_norm"]] for row in read_jsonl(ROOT / "tests/format_1/unbroken.jsonl") if "loss" in row
     ]
     assert sum(curve(tmp_path / "copy/run"), []) == pytest.approx(sum(expected, []), abs=1e-4)
+    model, tokenizer = models.load("tuned", adapter_base="base")
+    logits = model(torch.tensor([tokenizer.encode("语言")]))[0, -1]
+    assert logits.tolist() == pytest.approx(json.loads((ROOT / "tests/format_1/logits.json").read_text()), abs=1e-5)

@@ -49,7 +49,9 @@ def our_text(folder, prompt, count):
 def test_llama_cpp_gives_our_ids_and_greedy_text(name, trained, data, tmp_path):
     source = {"ours": trained, SMOLLM: SMOLLM}.get(name, tmp_path / "base")
     if source == tmp_path / "base":
-        random_reference(name, source, data)
+        reference = random_reference(name, source, data)
+        reference.lm_head.weight.data[700:] = 0  # spare rows, which only training teaches a model to avoid
+        reference.save_pretrained(source, max_shard_size="100KB")
     run("export", source, tmp_path / "out", "--gguf", "f16", "q8_0", "q4_0", "--dtype", "float32")
     path, prompt = tmp_path / "out/model-f16.gguf", ENGLISH[:70]
     for text in TEXTS:

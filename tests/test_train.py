@@ -204,7 +204,8 @@ def test_an_open_base_model_can_be_continued(raw, tmp_path):
     run("prepare", "--input", raw / "en.jsonl", "--tokenizer", SMOLLM, "--data", tmp_path / "d", "--workers", 1)
     small = ["--total_tokens", 64, "--batch_tokens", 64, "--lr", 1e-5, "--optimizer", "adamw", "--eval_tokens", 64]
     run("train", *TINY, "--data", tmp_path / "d", "--out_dir", tmp_path / "r", "--init", SMOLLM, *small)
-    assert curve(tmp_path / "r")[0][0] < 5 and models.load(tmp_path / "r")[0].shape.family == "llama"
+    assert curve(tmp_path / "r")[0][0] < 5 and models.load(tmp_path / "r")[0].shape.rope_theta == 100_000
+    assert runs.read_record(tmp_path / "r/model")["identity"]["embedding_scale"] == 1
     shutil.rmtree(tmp_path / "r")
 
 

@@ -1,0 +1,16 @@
+data = "data"
+out_dir = "run"
+vocab_size = 300
+width = 8
+layers = 1
+heads = 2
+kv_heads = 1
+ffn = 8
+seq_len = 16
+batch_tokens = 64
+total_tokens = 384
+log_every = 1
+milestones = [2]
+compile = False
+dtype = "float32"
+device = "cpu"
