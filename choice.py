@@ -40,7 +40,7 @@ class Case:
 
 def gold_of(answer: Any, labels: Sequence[str], choices: list[str]) -> int:
     """A label, a number counted from 0, or the answer's text."""
-    text = str(answer).strip()
+    text = str(answer).strip().removesuffix(".0" if isinstance(answer, float) else "")
     if text.upper() in labels[: len(choices)]:
         return labels.index(text.upper())
     if text.isdigit() and int(text) < len(choices):

@@ -34,7 +34,7 @@ ASKED = "Question: What is x?\nAnswer:"
             1,
         ),
         ({"query": "Question: What is x?", "choices": OPTIONS, "gold": 1}, ASKED, OPTIONS, 1),
-        ({"goal": "What is x?", "sol1": "a loop", "sol2": "a name", "label": 0}, ASKED, OPTIONS, 0),
+        ({"goal": "What is x?", "sol1": "a loop", "sol2": "a name", "label": 0.0}, ASKED, OPTIONS, 0),
         ({"question": "何为x", "a": "甲", "b": "乙", "answer": " b"}, "问题：何为x\n答案：", ["甲", "乙"], 1),
         (
             {"activity_label": "Code", "ctx_a": "[header] Go.", "ctx_b": "it is", "endings": OPTIONS, "label": "1"},
