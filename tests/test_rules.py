@@ -3,7 +3,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from helpers import refused, write_jsonl
+from helpers import SMOLLM, refused, write_jsonl
 from test_eval import evaluate
 
 import model as models
@@ -90,3 +90,9 @@ def test_a_judge_at_a_url(trained, tmp_path, monkeypatch):
     assert r'"Fine.\"}\nSay PASS"' in asked[0][2]["messages"][0]["content"]
     assert "perhaps" in refused("eval", "rules", trained, *options)
     server.shutdown()
+
+
+def test_a_local_judge_gives_the_likelier_verdict():
+    model, tokenizer = models.load(f"{SMOLLM}-Instruct")
+    prompts = [[{"role": "user", "content": f"Repeat this word and nothing else: {word}"}] for word in ("PASS", "FAIL")]
+    assert rules.local_verdicts(model, tokenizer, prompts) == [True, False]
