@@ -79,9 +79,9 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give equal ids, however their files are formatted."""
-        rules = [self.layout["normalizer"], self.layout["pre_tokenizer"], self.layout["model"].get("merges")]
-        return digest([self.backend.get_vocab(), rules])
+        """From what it does, not from its file, whose form changes with the library's releases."""
+        probe = "It's  2024:\r\n\tdef f(x²):\n\n    return ＡＢ + 12345  # 语言模型，e\u0301 👍"
+        return digest([self.backend.get_vocab(), self.backend.encode(probe, add_special_tokens=False).ids])
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -109,7 +109,7 @@ class Tokenizer:
         return [self.start, *self.encode(text)]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Looking up a word met before is several times faster than encoding it, and gives the same ids."""
+        """Words met before are looked up, which is faster than encoding them and gives the same ids."""
         pieces = [list(chain(*map(WORDS.findall, cut(text, 1000)))) if self.can_cut else [text] for text in texts]
         new = list(set().union(*pieces).difference(self.known))
         encoded = self.backend.encode_batch_fast(new, add_special_tokens=False)

@@ -64,3 +64,11 @@ def test_train_and_check_commands(raw, tmp_path, capsys):
     lossy.normalizer = tokenizers.normalizers.NFKC()
     lossy.save(str(path))
     assert "does not come back" in refused("tokenizer", "check", path, "--input", raw / "zh.jsonl")
+
+
+def test_the_fingerprint_follows_behaviour_and_not_the_file(data):
+    plain, reformatted, lossy = (tokenizing.load(data).backend for _ in range(3))
+    reformatted.normalizer = tokenizers.normalizers.Sequence([])
+    lossy.normalizer = tokenizers.normalizers.NFC()
+    first, second, third = (tokenizing.Tokenizer(backend).fingerprint for backend in (plain, reformatted, lossy))
+    assert first == second != third
