@@ -30,8 +30,8 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         return peak
     size, best = 768 if device.type == "cpu" else 4096, math.inf
     matrix = torch.ones(size, size, device=device, dtype=dtype)
-    for _ in range(4):
-        started = time.perf_counter()
+    deadline = time.perf_counter() + 0.25  # the first few products wake the threads, and are slow
+    while (started := time.perf_counter()) < deadline:
         (matrix @ matrix)[0, 0].item()
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best

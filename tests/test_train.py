@@ -211,7 +211,7 @@ def test_an_open_base_model_can_be_continued(raw, tmp_path):
 
 @pytest.mark.slow
 def test_the_real_1b_takes_optimizer_steps(raw, tmp_path):
-    """Needs about 16 GiB of memory and 20 GB of disk."""
+    """Needs 17 GiB of memory and 40 GB of disk."""
     shell("prepare", "--input", raw, "--data", tmp_path / "d", "--vocab_size", 2000)
     backend = tokenizing.load(tmp_path / "d").backend
     backend.add_special_tokens([f"<|spare_{number}|>" for number in range(65_536 - 2000)])
