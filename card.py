@@ -13,7 +13,8 @@ from config.settings import Export
 from errors import UserError
 from files import read_json, write_text
 from folders import Found
-from markup import literal, table
+from markup import literal, table, with_error
+from sources import hub_data_set
 
 TODO = "TODO(author)"
 SHOWN = {
@@ -44,13 +45,7 @@ def history(found: Found) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
 
 def public_name(name: str) -> str:
     """A Hub name as it is; of a local path, only its last part."""
-    return (
-        "/".join(name.split("/")[3:5])
-        if name.startswith("hf://")
-        else Path(name).name
-        if Path(name).is_absolute()
-        else name
-    )
+    return hub_data_set(name) or (Path(name).name if Path(name).is_absolute() else name)
 
 
 def data_table(record: dict[str, Any]) -> str:
@@ -97,9 +92,7 @@ def result_rows(records: list[dict[str, Any]], paths: list[str]) -> list[list[st
         keys = [key for key in ("ppl", "bpb", "acc", "acc_norm", "chance", "pass_rate") if key in result]
         if not keys:
             raise UserError(f"{path} is not one model's result from eval.py ppl, choice or rules. Make it with --json.")
-        for key in keys:
-            error = result.get(f"{key}_stderr")
-            rows.append([path.stem, key, f"{result[key]:.4f}" + (f" ± {error:.4f}" if error else "")])
+        rows += [[path.stem, key, with_error(result, key)] for key in keys]
     return rows
 
 

@@ -22,12 +22,15 @@ class Index:
     names: list[str]  # file:line of each item
     hashes: np.ndarray  # sorted
     items: np.ndarray  # the item that each hash is from
+    possible: np.ndarray  # by a hash's low bits: nearly all n-grams miss, and this is faster than a search
 
 
 def index_of(texts: Sequence[str], names: list[str]) -> Index:
     hashes, items = ngram_hashes(texts, OVERLAP)
     order = np.argsort(hashes, kind="stable")
-    return Index(names, hashes[order], items[order])
+    possible = np.zeros(1 << 22, bool)
+    possible[hashes % len(possible)] = True
+    return Index(names, hashes[order], items[order], possible)
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -57,10 +60,7 @@ def load_index(paths: tuple[str, ...]) -> Index:
 def overlaps(index: Index, texts: Sequence[str]) -> dict[int, set[int]]:
     """For each text that has any, the items found in it."""
     hashes, owners = ngram_hashes(texts, OVERLAP)
-    # Nearly all n-grams miss, and a table of low bits turns them away faster than a search does.
-    possible = np.zeros(1 << 22, bool)
-    possible[index.hashes % len(possible)] = True
-    candidates = possible[hashes % len(possible)]
+    candidates = index.possible[hashes % len(index.possible)]
     hashes, owners = hashes[candidates], owners[candidates]
     first, last = np.searchsorted(index.hashes, hashes), np.searchsorted(index.hashes, hashes, "right")
     found: dict[int, set[int]] = {}

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import sources
-from cleaning import kind_of
 from config.settings import Reading
 from documents import Document, read_documents, read_records
 from errors import UserError
-from filters import language, measure
+from filters import label_of
 
 Item = TypeVar("Item")
 
@@ -27,8 +26,7 @@ def documents_in(paths: Sequence[str], reading: Reading, split: str) -> Iterator
             continue
         for found in sources.find([path]):
             for _, suffix, document in read_documents(found.path, found.source, reading):
-                prose = kind_of(document.text, suffix) == "prose"
-                document.lang = language(measure(document.text), ["zh"])[0] if prose else "code"
+                document.lang = label_of(document.text, suffix)
                 yield document
 
 

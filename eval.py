@@ -40,7 +40,7 @@ from corpus import documents_in, even_sample
 from documents import read_lines
 from errors import UserError, plain_errors
 from files import write_json
-from markup import printable, table
+from markup import printable, table, with_error
 from tokenizer import Tokenizer
 
 Result = dict[str, Any]
@@ -56,11 +56,6 @@ def each_model(settings: Evaluate, evaluate: Callable[[models.Decoder, Tokenizer
     for name in settings.models[1:]:  # a mistyped last name should not cost the first one's results
         sources.model_folder(name)
     return {name: evaluate(*load(name, settings)) for name in settings.models}
-
-
-def with_error(result: Result, key: str) -> str:
-    error = result.get(f"{key}_stderr")
-    return f"{result[key]:.4f}" + (f" ± {error:.4f}" if error is not None else "")
 
 
 def own_data(settings: Evaluate) -> list[str]:

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pycld2
 
-from cleaning import sample_of, without_fences
+from cleaning import kind_of, sample_of, without_fences
 from config.settings import Corpus
 from documents import read_lines
 
@@ -71,6 +71,11 @@ def language(text: Measured, wanted: list[str]) -> tuple[str, float]:
             shares[code] = shares.get(code, 0) + percent / 100
     main = max(shares, key=lambda code: shares[code] * (4 if code == "zh" else 1))
     return main, sum(shares.get(code, 0) for code in wanted)
+
+
+def label_of(text: str, suffix: str) -> str:
+    """For text as it is in its file: the language of prose, else 'code'."""
+    return language(measure(text), ["zh"])[0] if kind_of(text, suffix) == "prose" else "code"
 
 
 def known_languages() -> set[str]:

@@ -22,6 +22,11 @@ def fenced(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
+def with_error(result: dict[str, Any], key: str) -> str:
+    error = result.get(f"{key}_stderr")
+    return f"{result[key]:.4f}" + (f" ± {error:.4f}" if error is not None else "")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [[f"{cell:,}" if isinstance(cell, int) else literal(str(cell)) for cell in row] for row in rows]
     if not cells:

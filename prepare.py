@@ -357,20 +357,19 @@ def checked_inputs(settings: Prepare, temporary: Path) -> list[sources.Input]:
     possible = {f"{source}/{lang}": 1 for source in {file.source for file in inputs} for lang in [*languages, "code"]}
     for mix in (settings.mix, settings.anneal_mix):
         shares(mix, possible)
-    if settings.tokenizer:
-        tokenizing.load(settings.tokenizer)
     return inputs
 
 
 def start(settings: Prepare, folder: Path, stack: ExitStack) -> tuple[list[sources.Input], dict[str, Any], Path] | None:
     """On the first rank: the inputs, the recipe and the scratch folder, unless there is nothing to do."""
     inputs = checked_inputs(settings, temporary := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    given = tokenizing.load(settings.tokenizer) if settings.tokenizer else None
     if settings.preview:
         return inputs, {}, temporary
     stack.enter_context(locked(beside(folder, "lock"), folder))
     recipes.check_replaceable(folder, inputs, settings)
     inputs = sources.download(inputs, folder)
-    recipe = recipes.of(inputs, tokenizing.load(settings.tokenizer) if settings.tokenizer else None, settings)
+    recipe = recipes.of(inputs, given, settings)
     scratch = beside(folder, "work") / digest(recipe)[:16]
     if recipes.is_current(folder, recipe):
         shutil.rmtree(scratch.parent, ignore_errors=True)

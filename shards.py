@@ -14,6 +14,7 @@ import numpy as np
 import tokenizer as tokenizing
 from errors import UserError
 from files import digest, read_json
+from sources import hub_data_set
 from tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -134,8 +135,9 @@ def open_prepared(folder: Path) -> Data:
         )
     inputs: dict[str, list[str]] = {}
     for file in manifest["recipe"]["inputs"]:
-        named, repository = inputs.setdefault(file["source"], []), "/".join(file["file"].split("/")[3:5])
-        named += [repository] * (file["file"].startswith("hf://") and repository not in named)
+        named = inputs.setdefault(file["source"], [])
+        if (data_set := hub_data_set(file["file"])) and data_set not in named:
+            named.append(data_set)
     return Data(tokenizer, streams_in(folder, manifest, "train"), streams_in(folder, manifest, "val"), inputs)
 
 

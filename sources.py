@@ -105,6 +105,11 @@ def hub_errors(name: str) -> Iterator[None]:
         ) from None
 
 
+def hub_data_set(name: str) -> str:
+    """OWNER/NAME of an hf://datasets/ path, and nothing for any other."""
+    return "/".join(name.split("/")[3:5]) if name.startswith("hf://") else ""
+
+
 def hub_files(pattern: str) -> Iterator[Input]:
     from huggingface_hub import HfFileSystem
 

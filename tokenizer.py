@@ -216,14 +216,12 @@ def check(tokenizer: Tokenizer, documents: Iterable[tuple[str, str, str]]) -> No
 
 def labelled(inputs: list[sources.Input], settings: TokenizerCommand) -> Iterator[tuple[str, str, str]]:
     """Yields (file and line, source/language, text), the text as it is in the file."""
-    from cleaning import kind_of
-    from filters import language, measure
+    from filters import label_of
 
     for file in inputs:
         for line, suffix, document in read_documents(file.path, file.source, settings):
             if text := document.text:
-                lang = language(measure(text), ["zh"])[0] if kind_of(text, suffix) == "prose" else "code"
-                yield f"{file.name}, line {line}", f"{file.source}/{lang}", text
+                yield f"{file.name}, line {line}", f"{file.source}/{label_of(text, suffix)}", text
 
 
 def main() -> None:

@@ -310,7 +310,8 @@ def pretrain(settings: Pretrain, world: World) -> None:
     run = Path(settings.out_dir)
     # A run that has saved describes itself, and no longer needs the model that it started from.
     started = (settings.init or settings.branch) and (runs.result_of(run) or runs.checkpoints(run))
-    parent = folders.find(settings.out_dir) if started else pretraining.parent_of(settings)
+    # On one rank, as finding a checkpoint reads all of it for the checksums.
+    parent = world.from_first(lambda: folders.find(settings.out_dir) if started else pretraining.parent_of(settings))
     if parent:  # it belongs to the model, like its shape
         settings = replace(settings, embedding_scale=parent.embedding_scale)
     data, dtype = pretraining.open_data(settings, parent), parallel.choose_dtype(settings.dtype, world.device)
