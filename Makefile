@@ -20,10 +20,9 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q -n 2
 
-# Uses the Python that has your CUDA build of torch, with pytest and transformers installed.
+# Uses the Python that has your CUDA build of torch, with pytest, transformers and peft installed.
 gpu:
-	$(PYTHON) -m pytest -q -m gpu
-	$(PYTHON) bench/train.py --gpu
+	$(PYTHON) bench/gpu.py --tests
 
 .venv/.demo: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -40,14 +40,33 @@ def checkpoint_bytes(shape: Shape, optimizer: str) -> int:
     return 4 * (3 * shape.parameters - shape.block_matrices * (optimizer == "muon"))
 
 
+def activation_bytes(shape: Shape, recompute: bool) -> int:
+    """What a token's forward pass keeps for backward, in 16-bit precision."""
+    block = 2 * (4 * shape.width + 3 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
+    return 2 * shape.width * shape.layers + block if recompute else block * shape.layers
+
+
+def tuning_tokens(shape: Shape, method: str, itemsize: int, gpus: int, capacity: int) -> int:
+    """About how many tokens fit in one micro-batch of fine-tuning on a GPU, without activation checkpointing."""
+    weight_bytes = {
+        "qlora": 0.52,
+        "lora": itemsize,
+        "qat": 2 * itemsize + 3,  # the rounded matrix and its mask are kept for backward
+        "full": 16 / min(gpus, 8) + (itemsize + 4 if gpus > 1 else itemsize),
+    }[method]
+    tables = (shape.parameters - shape.block_matrices) * max(itemsize, weight_bytes)
+    loss_chunk = 10 * 2**28
+    room = 0.85 * capacity - weight_bytes * shape.block_matrices - tables - loss_chunk
+    return int(room / (1.2 * activation_bytes(shape, False) * itemsize / 2))  # adapters keep a little more
+
+
 def memory_bytes(shape: Shape, settings: Pretrain, seq_len: int, gpus: int) -> float:
     """On one GPU, in 16-bit precision."""
     shards = min(gpus, 8)
     state = (checkpoint_bytes(shape, settings.optimizer) + 4 * shape.parameters) / shards
     # 16-bit weights, and when sharded the whole float32 gradients that micro-batches add up in.
     working = (6 if gpus > 1 else 2) * shape.parameters
-    block = 2 * (4 * shape.width + 3 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
-    per_token = 2 * shape.width * shape.layers + block if settings.activation_checkpointing else block * shape.layers
+    per_token = activation_bytes(shape, settings.activation_checkpointing)
     tokens = min(max(settings.micro_batch * settings.seq_len, seq_len), math.ceil(settings.batch_tokens / gpus))
     head = 4 * min(2**28, tokens * shape.vocab) + 6 * shape.vocab * shape.width
     return state + working + per_token * tokens + head

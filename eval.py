@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import chat
 import choice
@@ -42,6 +43,7 @@ from documents import read_lines
 from errors import UserError, plain_errors
 from files import write_json
 from markup import printable, table, with_error
+from support.generation import complete, generate
 from tokenizer import Tokenizer
 
 Result = dict[str, Any]
@@ -50,7 +52,10 @@ RECITAL_TOKENS, RECITALS = 32, 200
 
 def load(name: str, settings: Evaluate) -> tuple[models.Decoder, Tokenizer]:
     device = parallel.choose_device(settings.device)
-    return models.load(name, device, parallel.choose_dtype(settings.dtype, device), settings.adapter_base)
+    dtype = parallel.choose_dtype(settings.dtype or "auto", device)
+    if not settings.dtype and (device.type != "cuda" or dtype != torch.bfloat16):  # some models overflow in float16
+        dtype = torch.float32
+    return models.load(name, device, dtype, settings.adapter_base)
 
 
 def each_model(settings: Evaluate, evaluate: Callable[[models.Decoder, Tokenizer], Result]) -> dict[str, Result]:
@@ -139,7 +144,7 @@ def rule_checks(settings: Evaluate) -> dict[str, Result]:
         prompts = [chat.prompt_ids(tokenizer, case.messages) for case in cases]
         fitting = [row for row, ids in enumerate(prompts) if len(ids) < model.shape.max_len]
         answers = dict(
-            zip(fitting, models.complete(model, tokenizer, [prompts[row] for row in fitting], settings), strict=True)
+            zip(fitting, complete(model, tokenizer, [prompts[row] for row in fitting], settings), strict=True)
         )
         rows = []
         for row, case in enumerate(cases):
@@ -218,7 +223,7 @@ def sample(settings: Evaluate) -> dict[str, Result]:
             else tokenizer.encode_document(text)
             for text in prompts
         ]
-        rows = zip(prompts, models.complete(model, tokenizer, asked, settings), strict=True)
+        rows = zip(prompts, complete(model, tokenizer, asked, settings), strict=True)
         return {
             "samples": [{"prompt": prompt, "text": text, "stopped": stop} for prompt, (text, stop) in rows],
             "memorisation": {split: recited(model, tokenizer, texts) for split, texts in passages.items()},
@@ -243,7 +248,7 @@ def reply(model: models.Decoder, tokenizer: Tokenizer, history: list[chat.Messag
     shown = list(history)
     while len(ids := chat.prompt_ids(tokenizer, shown)) > room and len(shown) > first + 1:
         del shown[first : first + 2]
-    tokens = (token for _, token in models.generate(model, tokenizer, [ids], settings))
+    tokens = (token for _, token in generate(model, tokenizer, [ids], settings))
     return chat.stream_text(tokenizer, tokens, lambda text: print(printable(text), end="", flush=True))
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-import pycld2
 
 from cleaning import kind_of, sample_of, without_fences
 from config.settings import Corpus
@@ -64,6 +63,8 @@ def language(text: Measured, wanted: list[str]) -> tuple[str, float]:
     if chinese and 6 * han >= others:  # by script: CLD2 takes classical Chinese for Japanese or for nothing
         shares = {"zh": 1.0} if "zh" in wanted or not others else {"zh": 3 * han / (3 * han + others)}
     else:
+        import pycld2
+
         shares = {}
         found = pycld2.detect(UNPRINTABLE.sub(" ", text.sample), isPlainText=True, bestEffort=True)[2]
         for _, code, percent, _ in found:
@@ -79,6 +80,8 @@ def label_of(text: str, suffix: str) -> str:
 
 
 def known_languages() -> set[str]:
+    import pycld2
+
     return {code.split("-")[0] for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
 
 

@@ -16,9 +16,13 @@ import time
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import adapters
 import chat
+import estimate
 import folders
 import lora
 import model as models
@@ -27,6 +31,7 @@ import runs
 import train
 import tuning
 from adapters import Adapter
+from architecture import Shape
 from errors import UserError, plain_errors
 from files import digest, new_folder, read_json, write_json
 from markup import printable
@@ -56,6 +61,19 @@ def adapter_for(found: folders.Found, tokenizer: Tokenizer, rows: tuning.Rows, s
     return Adapter(
         found.name, settings.rank, settings.alpha, targets, dict.fromkeys(tables, sorted(ids)) if ids else {}, dropout
     )
+
+
+def fitted(settings: Finetune, shape: Shape, world: World) -> Finetune:
+    """Fills in what was left unset and decides only speed and memory."""
+    on_gpu, fitting = world.device.type == "cuda", 2048
+    if on_gpu:
+        itemsize = parallel.choose_dtype(settings.dtype, world.device).itemsize
+        capacity = world.from_first(lambda: torch.cuda.get_device_properties(world.device).total_memory)
+        fitting = estimate.tuning_tokens(shape, settings.method, itemsize, world.size, capacity)
+    micro_tokens = settings.micro_tokens or min(8192, max(2048, fitting // 1024 * 1024))
+    too_small = on_gpu and fitting < micro_tokens
+    rules: dict[str, Any] = {"micro_tokens": micro_tokens, "compile": on_gpu, "activation_checkpointing": too_small}
+    return replace(settings, **{key: value for key, value in rules.items() if getattr(settings, key) is None})
 
 
 def build(found: folders.Found, adapter: Adapter | None, settings: Finetune, world: World) -> models.Decoder:
@@ -140,11 +158,10 @@ def finetune(settings: Finetune, world: World) -> None:
         return
 
     method = settings.method or (found.method if found.adapter else "lora")
-    if method == "qat" and world.device.type == "mps":
-        raise UserError("torch's FakeQuantize does not run on MPS. Add --device cpu.")
     stage, kind = "dpo" if rows.pairs else "sft", "full" if method == "full" else "adapter"
     settings = replace(settings, method=method, lr=settings.lr or RATES[stage][kind])  # type: ignore[arg-type]
     settings.embedding_scale = settings.embedding_scale or found.embedding_scale
+    settings = fitted(settings, found.shape, world)
     adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
     model = build(found, adapter, settings, world)
     task = tuning.task_of(model, tokenizer, rows, settings, world)
@@ -154,6 +171,8 @@ def finetune(settings: Finetune, world: World) -> None:
         f"{stage} with {method}: {count:,} trained parameters on {found.shape.parameters:,}, {task.steps:,} steps, "
         f"{world.size} x {world.device.type}, {str(model.dtype).removeprefix('torch.')}"
     )
+    if model.recompute:
+        world.say("with activation checkpointing, which saves memory and takes about a third longer")
     if settings.dry_run:
         world.say(pilot(task, rows, settings, world))
         return

@@ -35,6 +35,7 @@ from documents import Document, read_converted, read_lines
 from errors import UserError, plain_errors
 from files import write_text
 from filters import judge
+from support.generation import complete
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 FIELDS = ("text", "title", "body", "start", "rest", "instruction")
@@ -105,7 +106,7 @@ def from_model(chosen: list[Document], seeds: list[str], settings: Instruct, rng
 
     def answers(prompts: list[str]) -> list[tuple[str, bool]]:
         ids = [prompt_ids(tokenizer, [{"role": "user", "content": prompt}]) for prompt in prompts]
-        return [(text.strip(), stopped) for text, stopped in models.complete(model, tokenizer, ids, settings)]
+        return [(text.strip(), stopped) for text, stopped in complete(model, tokenizer, ids, settings)]
 
     if seeds:
         questions = [(rng.choice(seeds), True) for _ in chosen]

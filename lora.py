@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import adapters
 from adapters import Adapter
@@ -18,13 +19,13 @@ class FrozenProduct(torch.autograd.Function):
     """x @ W.T, where W is made again in backward, so that no widened copy is kept in between."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dense: Any) -> Tensor:
-        ctx.dense = dense
-        return F.linear(x, dense(x.dtype))
+    def forward(ctx: Any, x: Tensor, layer: "Adapted") -> Tensor:
+        ctx.layer = layer
+        return F.linear(x, layer.dense(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return grad @ ctx.dense(grad.dtype), None
+        return grad @ ctx.layer.dense(grad.dtype), None
 
 
 class Adapted(nn.Module):
@@ -35,19 +36,27 @@ class Adapted(nn.Module):
         self.adapter, self.rounds = adapter, method == "qat" and adapter is not None
         self.bias: nn.Parameter | None = bias
         self.frozen = round_q4_0(weight) if method == "qat" and not adapter else weight
-        self.dense: Any = self.frozen.to
+        self.nf4 = None
         if method == "qlora":
-            self.dense, self.frozen = NF4(weight), weight.new_empty(0)
+            self.nf4, self.frozen = NF4(weight), weight.new_empty(0)
         if adapter:
             self.lora_A = Linear(weight.size(1), adapter.rank, False, device=weight.device)
             self.lora_B = Linear(adapter.rank, weight.size(0), False, device=weight.device)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return self.frozen.to(dtype) if self.nf4 is None else self.nf4(dtype)
+
+    def frozen_product(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler would see through FrozenProduct, and keep W after all
+            return F.linear(x, checkpoint(self.dense, x.dtype, use_reentrant=False))
+        return FrozenProduct.apply(x, self)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.adapter and self.rounds:
             weight = adapters.summed(self.frozen, self.lora_A.weight, self.lora_B.weight, self.adapter.scale)
             y = F.linear(x, round_q4_0(weight).to(x.dtype))
         else:
-            y = FrozenProduct.apply(x, self.dense)
+            y = self.frozen_product(x)
             if self.adapter:
                 narrow = self.lora_A(F.dropout(x, self.adapter.dropout, self.training))
                 up = self.lora_B.weight.to(x.dtype).T
@@ -81,10 +90,12 @@ class Rows(nn.Module):
         return self.frozen.index_copy_(0, self.ids, self.rows.detach().to(self.frozen.dtype))
 
     def forward(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.weight)
+        if not len(self.ids):  # with a gradient, so that the first block is compiled as the others are
+            return x.requires_grad_(torch.is_grad_enabled())
         rows = self.rows
-        return F.embedding(tokens, self.weight) + (tokens[..., None] == self.ids).to(rows.dtype) @ (
-            rows - rows.detach()
-        )
+        one_hot = (tokens[..., None] == self.ids).to(rows.dtype)  # [B, T, rows]
+        return x + one_hot @ (rows - rows.detach())  # adds nothing, and carries the rows' gradient
 
 
 def attach(

@@ -32,6 +32,16 @@ def use_compiler(compile: bool, dynamic: bool = False) -> None:
     terms = torch.compile(softmax_terms, dynamic=dynamic, fullgraph=True) if compile else softmax_terms
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, in float32. A float16 result could overflow, and no loss scale reaches in here."""
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    elif a.dtype == torch.bfloat16:
+        total += a @ b
+    else:
+        total.addmm_(a.float(), b.float())
+
+
 class WeightedLoss(torch.autograd.Function):
     """Works out the gradients in the forward pass, so that no chunk's logits are kept or computed twice."""
 
@@ -53,10 +63,8 @@ class WeightedLoss(torch.autograd.Function):
             penalty[part] = z_loss * partition.square()
             grad.scatter_(1, y[:, None], ((-losses[part]).exp() * scale - w)[:, None].to(grad.dtype))
             torch.mm(grad, matrix, out=hidden_grad[part])
-            if head_grad is not None and x.dtype == torch.float32:
-                head_grad.addmm_(grad[:, ids].T, x)
-            elif head_grad is not None:
-                head_grad += grad[:, ids].T @ x
+            if head_grad is not None:
+                add_product(head_grad, grad[:, ids].T, x)
         ctx.save_for_backward(hidden_grad, head_grad)
         ctx.mark_non_differentiable(losses)
         return ((losses + penalty) * weights).sum(), losses

@@ -1,4 +1,4 @@
-"""The decoder, its KV cache and generation, and loading and saving it.
+"""The decoder, and loading and saving it.
 
 Parameter names and RoPE layout are those of transformers' Qwen3ForCausalLM, so there is no converter.
 Shapes: B rows, T tokens, D width, H heads, K head size, V vocabulary.
@@ -6,23 +6,46 @@ Shapes: B rows, T tokens, D width, H heads, K head size, V vocabulary.
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import adapters
 import folders
 from architecture import ACTIVATIONS, Shape
-from config.settings import Sampling
 from errors import UserError
 from loss import token_losses, weighted_loss
 from tokenizer import Tokenizer
+
+HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # some builds lack it, as for Windows
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Packing(NamedTuple):
+    """Samples that lie end to end in one row, as the variable-length kernel takes them."""
+
+    offsets: Tensor  # [samples + 1]
+    longest: int
+
+
+class Cache(NamedTuple):
+    """The keys and values of earlier tokens, and where those of the new ones go."""
+
+    store: Tensor  # [layers, 2, slots, H, length, K]
+    slots: Tensor  # [B, T]
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the copy does not make the host wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -35,8 +58,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 class Linear(nn.Linear):
     """Computes in its input's dtype, so master weights stay float32 without autocast."""
 
+    product = staticmethod(product)  # --fp8 replaces it
+
     def forward(self, x: Tensor) -> Tensor:
-        y = product(x, self.weight)
+        y = self.product(x, self.weight)
         return y if self.bias is None else y + self.bias.to(x.dtype)
 
 
@@ -79,31 +104,62 @@ class Attention(nn.Module):
         x: Tensor,
         rope: tuple[Tensor, Tensor],
         mask: Tensor | None,
-        lengths: list[int] | None,
-        cache: Tensor | None,
+        packing: Packing | list[int] | None,
+        cache: tuple[Tensor, Tensor, Tensor] | None,
     ) -> Tensor:
-        q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        B, T, _ = x.shape
+        q = self.q_proj(x).view(B, T, -1, self.head_dim)
+        k = self.k_proj(x).view(B, T, -1, self.head_dim)  # fewer heads than q: grouped-query attention
+        v = self.v_proj(x).view(B, T, -1, self.head_dim)
         q, k = rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
-        if cache is not None:  # [2, B, H, past + T, K]
-            cache[0, :, :, -x.size(1) :], cache[1, :, :, -x.size(1) :] = k, v
-            k, v = cache[0], cache[1]
-        if lengths:  # packed samples: one call each is faster than a block mask over them all
-            samples = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
-            y = torch.cat([attend(*sample, None) for sample in samples], 1)
+        if cache is not None:
+            (keys, values), slots, positions = cache
+            keys[slots, :, positions] = k
+            values[slots, :, positions] = v
+        if packing is not None:
+            y = attend_packed(q, k, v, packing)
+        elif cache is not None:
+            # One new token a row. The heads that share a key go in as that many queries, so it is read once.
+            grouped = q.view(B, k.size(2), -1, self.head_dim).transpose(1, 2)
+            y = attend(grouped, keys.transpose(1, 2), values.transpose(1, 2), mask).transpose(1, 2)
         else:
-            y = attend(q, k, v, mask)
-        return self.o_proj(y.flatten(2))
+            y = attend(q, k, v, mask, fixed_shape=torch.is_grad_enabled())
+        return self.o_proj(y.reshape(B, T, -1))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    causal = mask is None and q.size(2) > 1
-    if q.is_cuda and (mask is not None or q.dtype != torch.bfloat16):
-        # Only the flash kernel takes grouped heads, and without it torch would keep whole score matrices.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) != k.size(1)).transpose(
-        1, 2
-    )
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, fixed_shape: bool = False) -> Tensor:
+    """On [B, T, H, K]. Causal unless there is a mask."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, T, K]
+    group = q.size(1) // k.size(1)
+    if group > 1 and q.is_cuda and not (HAS_FLASH and mask is None and q.dtype == torch.bfloat16):
+        # The memory-efficient kernel takes no grouped heads, and without it torch keeps whole score matrices.
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    # cuDNN is the fastest on an H100, but it plans anew for each shape, which takes far longer than the call.
+    with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda and not fixed_shape else nullcontext():
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
+    return y.transpose(1, 2)
+
+
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing | list[int]) -> Tensor:
+    """On [1, T, H, K], causal within each sample."""
+    if not isinstance(packing, Packing):  # one call each is faster than a block mask over them all
+        samples = zip(q.split(packing, 1), k.split(packing, 1), v.split(packing, 1), strict=True)
+        return torch.cat([attend(*sample) for sample in samples], 1)
+    from torch.nn.attention.varlen import varlen_attn  # slow to import
+
+    offsets, longest = packing
+    options: dict[str, Any] = {"window_size": (-1, 0)}  # causal
+    if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):  # torch 2.11 takes grouped heads without being told
+        options["enable_gqa"] = True
+    y: Any = varlen_attn(q[0], k[0], v[0], offsets, offsets, longest, longest, **options)
+    return y[None]
+
+
+def has_varlen(shape: Shape, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether flash attention, which takes a packed row in one call, runs here."""
+    if device.type != "cuda" or dtype == torch.float32 or not HAS_FLASH:
+        return False
+    return torch.cuda.get_device_capability(device)[0] >= 8 and shape.head_dim % 8 == 0 and shape.head_dim <= 256
 
 
 class GatedMLP(nn.Module):
@@ -165,17 +221,24 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         lengths: list[int] | None = None,
-        cache: Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """[B, T] to [B, T, D]. Attention is causal, within each of `lengths`, or as `mask` allows."""
-        if positions is None:
-            positions = torch.cat([torch.arange(n, device=tokens.device) for n in lengths or [tokens.size(1)]])[None]
-        self.frequencies = self.frequencies.to(tokens.device)
+        device = tokens.device
+        packing: Packing | list[int] | None = lengths
+        if lengths:
+            positions = to_device(torch.cat([torch.arange(length) for length in lengths])[None], device)
+            if has_varlen(self.shape, device, self.dtype):
+                offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+                packing = Packing(to_device(offsets, device), max(lengths))
+        elif positions is None:
+            positions = torch.arange(tokens.size(1), device=device)[None]
+        self.frequencies = self.frequencies.to(device)
         angles = positions[:, :, None, None] * self.frequencies
         rope = torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
         x = self.model.embed_tokens(tokens).to(self.dtype)
         for index, block in enumerate(self.model.layers):
-            context = rope, mask, lengths, None if cache is None else cache[index]
+            context = rope, mask, packing, (cache.store[index], cache.slots, positions) if cache else None
             recompute = self.recompute and torch.is_grad_enabled()
             x = checkpoint(block, x, *context, use_reentrant=False) if recompute else block(x, *context)
         return self.model.norm(x)
@@ -263,80 +326,3 @@ def load(
 def save(folder: Path, shape: Shape, weights: Iterable[tuple[str, Tensor]], tokenizer: Tokenizer, dtype: str) -> None:
     folders.write_description(folder, shape, tokenizer, dtype)
     folders.write_weights(folder, ((name, tensor.to(getattr(torch, dtype))) for name, tensor in weights))
-
-
-def pick(logits: Tensor, seen: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> Tensor:
-    """The next token of each row, from logits [B, V]."""
-    if (penalty := sampling.repetition_penalty) != 1:
-        logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-    if sampling.temperature == 0:
-        return logits.argmax(-1)
-    logits, ids = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
-    chances = (logits / sampling.temperature).softmax(-1)
-    beyond = chances.cumsum(-1) - chances >= sampling.top_p
-    beyond[:, 0] = False
-    running = chances.masked_fill(beyond, 0).cumsum(-1)
-    draws = torch.cat([torch.rand(1, generator=generator) for generator in generators]).to(logits.device)
-    return ids.gather(1, (running < draws[:, None] * running[:, -1:]).sum(-1, keepdim=True))[:, 0]
-
-
-@torch.no_grad()
-def generate(
-    model: Decoder, tokenizer: Tokenizer, prompts: Sequence[list[int]], sampling: Sampling
-) -> Iterator[tuple[int, int]]:
-    """Yields (row, token) as they come, a stop token included. A row's text does not depend on its batch."""
-    shape, device, longest = model.shape, model.device, max(map(len, prompts))
-    if longest >= shape.max_len:
-        raise UserError(f"a prompt has {longest:,} tokens, and the model's context is {shape.max_len:,}. Shorten it.")
-    room = [min(sampling.max_new_tokens, shape.max_len - len(prompt)) for prompt in prompts]
-    rows, total = list(range(len(prompts))), longest + max(room)
-    generators = [seeded(sampling.seed, prompt) for prompt in prompts]
-    lengths, seen = list(map(len, prompts)), torch.zeros(len(rows), tokenizer.size, dtype=torch.bool, device=device)
-
-    def new_cache(count: int, length: int) -> Tensor:
-        size = shape.layers, 2, count, shape.kv_heads, length, shape.head_dim
-        return torch.zeros(size, dtype=model.dtype, device=device)
-
-    def next_logits(tokens: Tensor, at: Any, **layout: object) -> Tensor:
-        return model(tokens, lambda hidden, head: logits_of(hidden[at], head), **layout)[:, : tokenizer.size]
-
-    # The prompts are read packed, with no padding, and then placed so that they end together in the cache.
-    packed, cache = new_cache(1, sum(lengths)), new_cache(len(rows), total)
-    ids, lasts = torch.tensor([list(chain(*prompts))], device=device), [end - 1 for end in accumulate(lengths)]
-    logits = next_logits(ids, (0, lasts), lengths=lengths, cache=packed)
-    for row, prompt in enumerate(prompts):
-        cache[:, :, row, :, longest - len(prompt) : longest] = packed[:, :, 0].split(lengths, -2)[row]
-        seen[row, prompt] = True
-    starts = longest - torch.tensor(lengths, device=device)
-    del packed
-    for end in range(longest + 1, total + 1):
-        tokens = pick(logits, seen, sampling, [generators[row] for row in rows])
-        seen.scatter_(1, tokens[:, None], True)
-        picked = list(zip(rows, tokens.tolist(), strict=True))
-        yield from picked
-        going = [
-            i for i, (row, token) in enumerate(picked) if token not in tokenizer.stop_ids and end - longest < room[row]
-        ]
-        if not going:
-            return
-        if len(going) < len(rows):
-            rows, cache = [rows[i] for i in going], cache[:, :, going]
-            tokens, seen, starts = tokens[going], seen[going], starts[going]
-        mask = (torch.arange(end, device=device) >= starts[:, None])[:, None, None] if len(prompts) > 1 else None
-        positions = (end - 1 - starts)[:, None]
-        logits = next_logits(
-            tokens[:, None], (slice(None), 0), positions=positions, mask=mask, cache=cache[..., :end, :]
-        )
-
-
-def complete(
-    model: Decoder, tokenizer: Tokenizer, prompts: Sequence[list[int]], sampling: Sampling, batch: int = 16
-) -> list[tuple[str, bool]]:
-    """Each prompt's continuation, and whether the model ended it by itself."""
-    outputs: list[list[int]] = [[] for _ in prompts]
-    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    for rows in (order[start : start + batch] for start in range(0, len(order), batch)):
-        for row, token in generate(model, tokenizer, [prompts[row] for row in rows], sampling):
-            outputs[rows[row]].append(token)
-    stopped = [ids[-1] in tokenizer.stop_ids for ids in outputs]
-    return [(tokenizer.decode(ids[: len(ids) - stop]), stop) for ids, stop in zip(outputs, stopped, strict=True)]

@@ -138,6 +138,8 @@ def joined(device_name: str, patience: timedelta = timedelta(minutes=30)) -> Ite
     if size == 1:
         yield World(device)
         return
+    if device.type == "cuda" and not dist.is_nccl_available():
+        raise UserError("several GPUs need NCCL, which this torch lacks, as on Windows. Use one GPU, or WSL.")
     store, rank, _ = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(attempt_name(store, rank, size), store)
     cuda = device.type == "cuda"

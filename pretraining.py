@@ -126,6 +126,7 @@ def identity_of(settings: Pretrain, shape: architecture.Shape, data: shards.Data
         "model": asdict(shape) | {"max_len": None, "embedding_scale": None},
         "tokenizer": data.tokenizer.fingerprint[:16],
         "data": ids_of(data.train),
+        "fp8": settings.fp8,
         "init": settings.init,
         "branch": settings.branch,
     }

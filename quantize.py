@@ -5,7 +5,6 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
 
 NF4_BLOCK, SCALE_BLOCK, Q4_BLOCK = 64, 256, 32
 
@@ -41,23 +40,20 @@ class NF4(nn.Module):
         codes, scales = to_levels(weight, NF4_BLOCK, nf4_levels())
         self.shape, self.packed, self.offset = weight.shape, codes[:, ::2] << 4 | codes[:, 1::2], scales.mean()
         self.scale_codes, self.scale_scales = to_levels(scales - self.offset, SCALE_BLOCK, scale_levels())
+        self.levels, self.scale_levels = nf4_levels().to(weight.device), scale_levels().to(weight.device)
+        self.pairs = torch.cartesian_prod(self.levels, self.levels)  # [256, 2]: the two levels in each byte
 
     def forward(self, dtype: torch.dtype) -> Tensor:
-        pairs, levels = lookup_tables(self.packed.device, dtype)
-        scales = (levels[self.scale_codes.int()] * self.scale_scales[:, None]).flatten()[
-            : len(self.packed)
-        ] + self.offset
-        blocks = pairs.index_select(0, self.packed.flatten().int()).view(dtype).view(-1, NF4_BLOCK)
-        return blocks.mul_(scales[:, None].to(dtype)).flatten()[: self.shape.numel()].view(self.shape)
-
-
-@cache
-def lookup_tables(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A byte's two levels as one wide integer, so that a single lookup unpacks both."""
-    pairs = torch.cartesian_prod(nf4_levels(), nf4_levels()).to(dtype)
-    return pairs.view(torch.int64 if dtype == torch.float32 else torch.int32)[:, 0].to(device), scale_levels().to(
-        device
-    )
+        scales = self.scale_levels[self.scale_codes.int()] * self.scale_scales[:, None]
+        scales = scales.flatten()[: len(self.packed), None] + self.offset  # [blocks, 1]
+        if torch.compiler.is_compiling():  # this form fuses with all the rest into one kernel
+            shifts = 4 - 4 * torch.arange(2, device=self.packed.device, dtype=torch.int32)
+            levels = self.levels[(self.packed[:, :, None] >> shifts) & 15].to(dtype)
+        else:  # this is faster unfused: a pair is looked up as one wide integer
+            pairs = self.pairs.to(dtype).view(torch.int64 if dtype == torch.float32 else torch.int32)[:, 0]
+            levels = pairs.index_select(0, self.packed.flatten().int()).view(dtype)
+        blocks = levels.view(-1, NF4_BLOCK).mul_(scales.to(dtype))
+        return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
 
 def fits_q4_0(weight: Tensor) -> bool:
@@ -70,28 +66,27 @@ def q4_0_scales(blocks: Tensor) -> Tensor:
     return (torch.where(high > -low, high, low) / -8).half().float()
 
 
-@cache
-def fake_quantizer() -> FakeQuantize:
-    grid = {"quant_min": -8, "quant_max": 7, "dtype": torch.qint8, "qscheme": torch.per_channel_symmetric}
-    quantizer = FakeQuantize(PerChannelMinMaxObserver, **grid)  # type: ignore[arg-type]
-    quantizer.disable_observer()  # the scales are Q4_0's, not an observer's
-    return quantizer
+def q4_0_levels(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each weight's nearest level, not yet clamped to -8..7, and each block's scale [blocks, 1]."""
+    scales = q4_0_scales(blocks)[:, None]
+    return (blocks.detach() * torch.where(scales == 0, 1.0, scales).reciprocal()).round(), scales
 
 
 def round_q4_0(weight: Tensor) -> Tensor:
-    """The float32 values that a Q4_0 file would hold. Gradients pass straight through the rounding."""
+    """The float32 values that a Q4_0 file would hold. Gradients pass straight through, except where it clamps."""
     if not fits_q4_0(weight):
         return weight.float()
     blocks = weight.float().reshape(-1, Q4_BLOCK)
-    scales, quantizer = q4_0_scales(blocks), fake_quantizer()
-    signs = torch.where(scales < 0, -1.0, 1.0)[:, None]  # FakeQuantize takes only positive scales
-    quantizer.scale = torch.where(scales == 0, 1.0, scales.abs())
-    quantizer.zero_point = torch.zeros_like(scales, dtype=torch.int32)
-    return (quantizer(blocks * signs) * signs).view_as(weight)
+    levels, scales = q4_0_levels(blocks)
+    clamped = levels.clamp(-8, 7)
+    rounded = clamped * scales
+    if blocks.requires_grad:
+        rounded = rounded + torch.where(clamped == levels, blocks - blocks.detach(), 0)
+    return rounded.view_as(weight)
 
 
 def pack_q4_0(weight: Tensor) -> Tensor:
     """[rows, bytes] in llama.cpp's layout: per block a scale, then levels 0-15 in low nibbles and 16-31 in high."""
-    scales = q4_0_scales(weight.float().reshape(-1, Q4_BLOCK))[:, None]
-    levels = ((round_q4_0(weight).view(-1, Q4_BLOCK) / scales).nan_to_num().round() + 8).to(torch.uint8)
+    levels, scales = q4_0_levels(weight.float().reshape(-1, Q4_BLOCK))
+    levels = (levels.clamp(-8, 7) + 8).to(torch.uint8)
     return torch.cat([scales.half().view(torch.uint8), levels[:, :16] | levels[:, 16:] << 4], 1).view(len(weight), -1)

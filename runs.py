@@ -74,6 +74,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} has format version {record['format_version']}. Update onebee to read it.")
     if "phases" in record:
         record["identity"]["model"].setdefault("activation", "silu")  # 0.1 had no other, and did not record it
+        record["identity"].setdefault("fp8", False)
     return record
 
 

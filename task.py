@@ -1,8 +1,10 @@
 """What the training loop needs to know of a job."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,5 +66,16 @@ def split_rows(rows: np.ndarray, most: int, world: World) -> list[np.ndarray]:
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return models.to_device(torch.from_numpy(array), device)
+
+
+def read_ahead(task: Task, first: int, device: torch.device) -> Generator[Step]:
+    """The batches from step `first` on, each read while the one before it trains."""
+    use_own_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None  # a thread starts on GPU 0
+    with ThreadPoolExecutor(1, initializer=use_own_gpu) as reader:
+        coming = reader.submit(task.batch, first)
+        for number in range(first, task.steps + 1):
+            step = coming.result()
+            if number < task.steps:
+                coming = reader.submit(task.batch, number + 1)
+            yield step

@@ -16,7 +16,7 @@ import re
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,9 @@ from monitor import Monitor, is_spike
 from optim import Optimizer
 from parallel import World
 from schedules import rate_at
-from task import Step, Task
+from support.fp8 import use_fp8
+from support.generation import complete
+from task import Step, Task, read_ahead
 
 FP16_START_SCALE, FP16_GROWTH_STEPS = 2.0**16, 1000
 
@@ -153,7 +155,7 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         nonlocal saved_step, saved_at
         if sample:
             with evaluating(model):
-                samples = models.complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64))
+                samples = complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64, cuda_graphs=False))
             for prompt, (text, _) in zip(settings.prompts, samples, strict=True):
                 monitor.write("samples", {"step": progress.step, "prompt": prompt, "text": text})
         monitor.flush()
@@ -167,11 +169,12 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         if not saver.wait():
             raise UserError(f"could not save to {run}. Make room there; the same command then resumes.")
 
-    with stop_requests(run / "STOP", world) as should_stop:
+    steps = read_ahead(task, progress.step + 1, world.device)
+    with stop_requests(run / "STOP", world) as should_stop, closing(steps):
         while progress.step < task.steps:
             number, started = progress.step + 1, time.perf_counter()
             rate = rate_at(number - task.origin, task.steps - task.origin, settings, task.origin_rate)
-            step, skipped = task.batch(number), number in settings.skip_steps
+            step, skipped = next(steps), number in settings.skip_steps
             torch.manual_seed(hash((settings.seed, number, world.rank)) % 2**32)  # the only random state there is
             report, norm = np.zeros((len(task.sources), 2)), math.nan
             try:
@@ -319,9 +322,15 @@ def tune(model: models.Decoder, settings: Operation, world: World, dynamic: bool
         world.say(f"running eagerly, which is slower: {missing}")
     model.recompute, compiled = settings.activation_checkpointing, settings.compile and not missing
     losses.use_compiler(compiled, dynamic)
-    if compiled:
-        for block in model.model.layers:  # one compilation serves every block
-            block.compile(dynamic=dynamic)
+    if not compiled:
+        return
+    from torch.fx.experimental import _config as shapes_config
+
+    shapes_config.use_duck_shape = False  # or two sizes that are equal by chance would compile again when they differ
+    # Without the variable-length kernel, packed attention is a loop, and each count of samples would compile anew.
+    whole = not dynamic or models.has_varlen(model.shape, world.device, model.dtype)
+    for block in model.model.layers:  # one compilation serves every block
+        (block if whole else block.get_submodule("mlp")).compile(dynamic=dynamic)
 
 
 def pretrain(settings: Pretrain, world: World, point: Path | None) -> None:
@@ -341,6 +350,8 @@ def pretrain(settings: Pretrain, world: World, point: Path | None) -> None:
     pretraining.check_epochs(phases, data, settings)
 
     model = models.Decoder(shape, dtype)
+    if settings.fp8:
+        use_fp8(model, {phase.seq_len for phase in phases}, world.device)
     tune(model, settings, world)
     parallel.shard(model, world)
     model.to_empty(device=world.device)

@@ -165,7 +165,7 @@ def loss_of(model: Decoder, packed: Packed, beta: float | None) -> tuple[Tensor,
             signed = zip(torch.stack([pull, -pull], 1).flatten(), packed.answer_lengths, strict=True)
             weights = weights * torch.cat([value.expand(count) for value, count in signed])
             objective, _ = weighted_loss(hidden, head, packed.targets, weights)
-        return objective, packed.weight * torch.stack([losses.sum(), losses.new_tensor(len(losses))])[None]
+        return objective, packed.weight * torch.stack([losses.sum(), losses.new_full((), len(losses))])[None]
 
     return model(packed.tokens, then, lengths=packed.lengths)
 

@@ -7,6 +7,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import tokenizers
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[0:1] = [str(ROOT), str(ROOT / "bench")]  # the product's train.py before this folder's
 
@@ -35,3 +38,10 @@ def measure(*arguments, allocator=None, python=None):
         sys.exit(f"{output}\nfailed: {' '.join(map(str, arguments))}")
     peak = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     return Measured(output, time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak)
+
+
+def random_data(folder, shape, tokens):
+    vocabulary = {"<|endoftext|>": 0} | {str(number): number for number in range(1, shape.vocab)}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "1")).save(str(folder / "tokenizer.json"))
+    np.random.default_rng(0).integers(shape.vocab, size=tokens, dtype="<u2").tofile(folder / "a.bin")
+    return {"data": str(folder / "a.bin"), "tokenizer": str(folder / "tokenizer.json"), "val_share": 0}

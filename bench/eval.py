@@ -20,6 +20,7 @@ import model as models
 import parallel
 from config.settings import Evaluate, Sampling
 from markup import table
+from support.generation import complete
 
 PROMPT = "The ferry left the harbour a little after six, while the town was still asleep and nobody on deck spoke much"
 
@@ -60,7 +61,7 @@ def generation(batch, model, tokenizer, reference):
         "pad_token_id": 0,
     }
     for _ in range(3):
-        ours, seconds = timed(lambda: models.complete(model, tokenizer, prompts, Sampling(count, temperature=0)))
+        ours, seconds = timed(lambda: complete(model, tokenizer, prompts, Sampling(count, temperature=0)))
         theirs, their_seconds = timed(lambda: reference.generate(inputs, do_sample=False, **options))
         times.append((seconds, their_seconds))
     same = sum(text == tokenizer.decode(row[12:].tolist()) for (text, _), row in zip(ours, theirs, strict=True))

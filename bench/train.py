@@ -1,18 +1,15 @@
 """Tokens a second of train.py beside the plain recipe, transformers' Trainer and litgpt, on random tokens.
 
-python bench/train.py [--shape small|medium] [--rounds N]     on the CPU
-python bench/train.py --gpu                                   the 1B on one GPU, beside transformers in a plain loop
+python bench/train.py [--shape small|medium] [--rounds N]     on the CPU; bench/gpu.py is for a GPU
 """
 
 import argparse
 import statistics
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import tokenizers
 import torch
+from common import random_data
 from trainers import Job, run
 
 from architecture import Shape
@@ -23,27 +20,10 @@ from monitor import matmul_flops
 SHAPES = {
     "small": (Shape(8192, 192, 4, 6, 2, 32, 512, 256), 8, 1, 18),
     "medium": (Shape(65_536, 384, 6, 6, 2, 64, 1024, 512), 4, 2, 4),
-    "1b": (Shape(65_536, 2048, 24, 16, 4, 128, 5504, 2048), 8, 32, 5),
 }
 
 
-def random_data(folder, shape, tokens):
-    vocabulary = {"<|endoftext|>": 0} | {str(number): number for number in range(1, shape.vocab)}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "1")).save(str(folder / "tokenizer.json"))
-    np.random.default_rng(0).integers(shape.vocab, size=tokens, dtype="<u2").tofile(folder / "a.bin")
-    return {"data": str(folder / "a.bin"), "tokenizer": str(folder / "tokenizer.json"), "val_share": 0}
-
-
 def contenders(values):
-    if values["device"] == "cuda":
-        ours = Job("onebee", values, dtype="bfloat16", allocator=None)
-        compiled = replace(ours, trainer="plain", flags={"micro_batch": 4})  # full logits leave room for half the rows
-        return {
-            "onebee": ours,
-            "onebee for 40 GB": replace(ours, flags={"micro_batch": 2}),
-            "transformers": replace(compiled, tuned=False),
-            "transformers, compiled": compiled,
-        }
     documented = {"tuned": False, "allocator": "default"}
     return {
         "onebee": Job("onebee", values),
@@ -60,20 +40,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="small")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gpu", action="store_true")
     args = parser.parse_args()
-    if args.gpu and not torch.cuda.is_available():
-        return print("skipped: there is no CUDA GPU")
-    name, device, rounds = ("1b", "cuda", 1) if args.gpu else (args.shape, "cpu", args.rounds)
-    shape, micro_batch, accumulation, steps = SHAPES[name]
+    shape, micro_batch, accumulation, steps = SHAPES[args.shape]
     batch = micro_batch * accumulation * shape.max_len
     values = {key: getattr(shape, key) for key in ("width", "layers", "heads", "kv_heads", "ffn")}
-    values |= {"seq_len": shape.max_len, "micro_batch": micro_batch, "batch_tokens": batch, "device": device}
+    values |= {"seq_len": shape.max_len, "micro_batch": micro_batch, "batch_tokens": batch, "device": "cpu"}
     with tempfile.TemporaryDirectory() as scratch:
         values |= random_data(Path(scratch), shape, 2 * batch * steps) | {"total_tokens": batch * steps, "decay": 0}
         jobs = contenders(values)
-        runs = [{label: run(job) for label, job in jobs.items()} for _ in range(rounds)]
-    peak, rows = matmul_flops(torch.device(device), torch.bfloat16 if args.gpu else torch.float32), []
+        runs = [{label: run(job) for label, job in jobs.items()} for _ in range(args.rounds)]
+    peak, rows = matmul_flops(torch.device("cpu"), torch.float32), []
     for label, job in jobs.items():
         speed = statistics.median(batch * steps / results[label].seconds for results in runs)
         ratio = statistics.median(results[label].seconds / results["onebee"].seconds for results in runs)

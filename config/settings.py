@@ -137,6 +137,7 @@ class Pretrain(Size, Plan, Optimization, Operation, Corpus):
     beta2: float = setting(None, "AdamW's second moment (default 0.95; 0.99 under that)", most=0.9999)
     momentum: float = setting(None, "Muon's momentum (default 0.95; 0.9 under that)", most=0.9999)
     micro_batch: int = setting(8, "sequences in one forward pass on one rank", least=1)
+    fp8: bool = setting(False, "8-bit floats in the blocks' matrix products: faster on an H100, a little less exact")
     init: str = setting("", "start from this model's weights, with a new optimizer and schedule")
     branch: str = setting("", "go on from this checkpoint, with its optimizer and its place in the data")
     max_epochs: float = setting(4.0, "refuse a plan that reads a source more often than this")
@@ -186,7 +187,7 @@ class Finetune(Tuning, Optimization, Operation):
     adapter_base: str = setting("", "if --base is an adapter whose own base has moved: where that is now")
     data: list[str] = setting([], "files of chats, or of preference pairs", required=True)
     encoding: str = setting("utf-8", "encoding of the files, such as gb18030 for GBK")
-    micro_tokens: int = setting(2048, "tokens packed into one forward pass on one rank", least=1)
+    micro_tokens: int = setting(None, "tokens in one forward pass on one rank (default 2,048; up to 8,192 on a GPU)", 1)
     preview: int = setting(0, "print so many rows with the trained tokens marked, and stop")
     price_per_hour: float = setting(0.0, "for --dry_run's budget")
     optimizer: Literal["muon", "adamw"] = setting("adamw", "Muon on block matrices with AdamW, or AdamW alone")
@@ -196,7 +197,8 @@ class Finetune(Tuning, Optimization, Operation):
     warmup: float = setting(0.03, "first share of the run, in which the rate rises", most=1)
     decay: float = setting(0.0, "last share of the run, in which the rate falls to zero", most=1)
     weight_decay: float = setting(0.0, "on matrices; never on norms or biases")
-    compile: bool = setting(False, "use torch.compile")
+    compile: bool = setting(None, "use torch.compile (default on a GPU)")
+    activation_checkpointing: bool = setting(None, "recompute each block in backward (default if a GPU is too small)")
     eval_every: int = setting(0, "steps between validations, besides each epoch's")
 
 
@@ -223,6 +225,7 @@ class Sampling:
     top_p: float = setting(0.95, "and of those, from the likeliest that add up to this", most=1)
     repetition_penalty: float = setting(1.0, "above 1, tokens already used become less likely", least=0.01)
     seed: int = setting(0, "the same seed gives the same text")
+    cuda_graphs: bool = setting(True, "on a GPU, replay each step as one CUDA graph")
 
 
 @dataclass
@@ -267,7 +270,7 @@ class Evaluate(Sampling, Reading):
     temperature: float = setting(-1.0, "0 for the likeliest token; -1 for 0 in rules and 0.8 elsewhere", least=-1)
     adapter_base: str = setting("", "an adapter's base, if it has moved")
     device: Device = setting("auto", "where to run")
-    dtype: Dtype = setting("float32", "precision; auto is faster on a GPU, and shifts scores a little")
+    dtype: Dtype = setting(None, "precision (default bfloat16 on a GPU that has it, else float32)")
 
 
 @dataclass

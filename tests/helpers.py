@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+import runs
 from errors import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -84,6 +85,13 @@ def shell(script, *arguments, ranks=1, **options):
 def curve(folder, *keys):
     keys = keys or ("loss", "grad_norm")
     return [[row[key] for key in keys] for row in read_jsonl(folder / "metrics.jsonl") if keys[0] in row]
+
+
+def rewind(folder, step):
+    runs.result_of(folder).rename(folder / f"discarded_{step}")
+    for path in runs.checkpoints(folder):
+        if runs.step_of(path) > step:
+            path.rename(folder / f"{path.name}_{step}")
 
 
 def contents(folder):

@@ -10,8 +10,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from helpers import ROOT, TINY, command, contents, curve, read_jsonl, refused, run, shell
-from test_parallel import rewind
+from helpers import ROOT, TINY, command, contents, curve, read_jsonl, refused, rewind, run, shell
 from test_train import spoil
 
 import checkpoint

@@ -7,9 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import NAMES, contents, curve, read_jsonl, refused, run, shell, write_jsonl
-from test_model import random_reference
-from test_parallel import rewind
+from helpers import NAMES, contents, curve, read_jsonl, refused, rewind, run, shell, write_jsonl
+from references import random_reference
 
 import adapters
 import chat
@@ -22,6 +21,7 @@ import tuning
 from config.settings import Finetune, Sampling
 from parallel import World
 from quantize import NF4
+from support.generation import complete
 
 CPU = World(torch.device("cpu"))
 METHODS = ["lora", "qlora", "qat", "full"]
@@ -186,7 +186,7 @@ def test_our_own_base_learns_to_stop(flags, trained, tmp_path):
     for name in (trained, tmp_path / "run"):
         model, tokenizer = models.load(name)
         prompts = [chat.prompt_ids(tokenizer, [{"role": "user", "content": f"{word} unseen"}]) for word in NAMES]
-        stops.append(sum(stop for _, stop in models.complete(model, tokenizer, prompts, Sampling(20, temperature=0.5))))
+        stops.append(sum(stop for _, stop in complete(model, tokenizer, prompts, Sampling(20, temperature=0.5))))
     assert stops[0] <= 1 and stops[1] >= 7
 
 
@@ -233,7 +233,7 @@ def test_rows_from_templates_and_from_a_model_are_marked_and_train(flags, data, 
             [("So.", True)] * 3 + [("So", False)],
         ]
     )
-    monkeypatch.setattr(models, "complete", lambda *arguments: next(replies))
+    monkeypatch.setattr("instruct.complete", lambda *arguments: next(replies))
     run("instruct", tmp_path / "b.jsonl", *options, "--rows", 4, "--model", flags[1])
     (row,) = read_jsonl(tmp_path / "b.jsonl")
     assert [turn["content"] for turn in row["messages"]] == ["Why?", "So."] and row["made_by"][

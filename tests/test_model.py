@@ -5,35 +5,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import CHINESE, ENGLISH, SMOLLM
+from references import FAMILIES, random_reference
 
 import architecture
 import config
 import loss
 import model as models
-import tokenizer as tokenizing
 from config.settings import Pretrain, Sampling
 from errors import UserError
-
-SIZE = {"vocab_size": 704, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
-SIZE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "llama2": transformers.LlamaConfig(**SIZE | {"num_key_value_heads": 4}),
-    "llama3": transformers.LlamaConfig(**SIZE, rope_parameters=LLAMA3 | {"original_max_position_embeddings": 64}),
-    "qwen2": transformers.Qwen2Config(**SIZE, tie_word_embeddings=True),
-    "qwen3": transformers.Qwen3Config(**SIZE, head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e6}),
-    **{name: transformers.Qwen3Config(**SIZE, head_dim=16, hidden_act=name) for name in architecture.ACTIVATIONS},
-}
-
-
-def random_reference(family, folder, data):
-    torch.manual_seed(0)
-    reference = transformers.AutoModelForCausalLM.from_config(FAMILIES[family]).eval()
-    for parameter in reference.parameters():  # gains and biases too, or a mistake in them would not show
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    reference.save_pretrained(folder, max_shard_size="100KB")
-    tokenizing.load(data).save(folder)
-    return reference
+from support import generation
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -96,14 +76,15 @@ def test_the_chunked_loss_has_the_gradients_of_the_plain_one(family, recompute, 
         torch.testing.assert_close(parameter.grad, reference.get_parameter(name).grad, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("slots", [2, 5])
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
-def test_cached_batched_generation_equals_transformers_uncached(penalty, data, tmp_path):
+def test_cached_batched_generation_equals_transformers_uncached(penalty, slots, data, tmp_path):
     reference = random_reference("qwen3", tmp_path, data)
     model, tokenizer = models.load(tmp_path)
     tokenizer.stop_ids = set(range(0, 700, 15))  # so that rows end at different times
     prompts = [tokenizer.encode(ENGLISH[:length]) for length in (1, 40, 9, 25, 70)]
     sampling = Sampling(max_new_tokens=20, temperature=0, repetition_penalty=penalty)
-    steps = list(models.generate(model, tokenizer, prompts, sampling))
+    steps = list(generation.generate(model, tokenizer, prompts, sampling, slots))
     options = {"eos_token_id": list(tokenizer.stop_ids), "suppress_tokens": [700, 701, 702, 703], "use_cache": False}
     for row, prompt in enumerate(prompts):
         expected = reference.generate(torch.tensor([prompt]), max_new_tokens=20, repetition_penalty=penalty, **options)
@@ -115,7 +96,7 @@ def test_sampled_text_depends_on_the_seed_and_not_on_the_batch(trained):
     model, tokenizer = models.load(trained)
     prompts = [tokenizer.encode_document(text) for text in ("def", "The return statement", "语言")]
     together, alone, other = (
-        models.complete(model, tokenizer, prompts, Sampling(max_new_tokens=99, seed=seed), batch)
+        generation.complete(model, tokenizer, prompts, Sampling(max_new_tokens=99, seed=seed), batch)
         for seed, batch in ((0, 3), (0, 1), (1, 3))
     )
     assert together == alone != other
@@ -125,8 +106,9 @@ def test_sampled_text_depends_on_the_seed_and_not_on_the_batch(trained):
     ("top_k", "top_p", "expected"), [(0, 1, [5, 3, 1.5, 0.5]), (2, 1, [5, 3, 0, 0]), (0, 0.9, [5, 3, 1.5, 0])]
 )
 def test_tokens_are_drawn_at_the_right_rates(top_k, top_p, expected):
-    logits, generator = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(5000, 4), torch.Generator().manual_seed(0)
-    drawn = models.pick(logits, None, Sampling(temperature=1, top_k=top_k, top_p=top_p), [generator] * 5000)
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(5000, 4)
+    draws = torch.rand(5000, generator=torch.Generator().manual_seed(0))
+    drawn = generation.pick(logits, None, Sampling(temperature=1, top_k=top_k, top_p=top_p), draws)
     assert (drawn.bincount(minlength=4) / 5000).tolist() == pytest.approx(
         [x / sum(expected) for x in expected], abs=0.02
     )

@@ -11,11 +11,12 @@ import pytest
 import tokenizers
 import torch
 from helpers import CHINESE, ENGLISH, SMOLLM, run, sample_documents
-from test_model import random_reference
+from references import random_reference
 
 import model as models
 import tokenizer as tokenizing
 from config.settings import Sampling
+from support.generation import complete
 
 pytestmark = pytest.mark.slow
 llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on the PATH")
@@ -41,7 +42,7 @@ def llama_text(path, prompt, count):
 
 def our_text(folder, prompt, count):
     model, tokenizer = models.load(folder)
-    return models.complete(model, tokenizer, [tokenizer.encode(prompt)], Sampling(count, temperature=0))[0][0].strip()
+    return complete(model, tokenizer, [tokenizer.encode(prompt)], Sampling(count, temperature=0))[0][0].strip()
 
 
 @llama_cpp

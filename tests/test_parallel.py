@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, command, curve, run, shell
+from helpers import ROOT, TINY, command, curve, rewind, run, shell
 
 import model as models
 import parallel
-import runs
 
 
 @pytest.fixture
@@ -27,13 +26,6 @@ def assert_as_one_process(flags, tmp_path, tolerance=1e-4):
         np.testing.assert_allclose(curve(tmp_path / "run", *keys), curve(tmp_path / "one", *keys), atol=tolerance)
     weights = (models.load(tmp_path / name)[0].state_dict() for name in ("run", "one"))
     torch.testing.assert_close(*weights, atol=10 * tolerance, rtol=0)
-
-
-def rewind(folder, step):
-    runs.result_of(folder).rename(folder / f"discarded_{step}")
-    for path in runs.checkpoints(folder):
-        if runs.step_of(path) > step:
-            path.rename(folder / f"{path.name}_{step}")
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])

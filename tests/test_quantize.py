@@ -17,8 +17,17 @@ def test_nf4_matches_bitsandbytes(shape):
     theirs = bnb.dequantize_4bit(packed, state).view(shape)
     assert (ours(torch.float32) - theirs).norm() < 1e-3 * theirs.norm()
     torch.testing.assert_close(ours(torch.bfloat16).float(), ours(torch.float32), rtol=0.02, atol=0)
-    stored = sum(value.nbytes for value in vars(ours).values() if isinstance(value, torch.Tensor))
-    assert 8 * stored / weight.numel() < 4.3 or weight.numel() < 1000
+
+
+def test_nf4_takes_4_13_bits_a_weight():
+    tensors = [value for value in vars(quantize.NF4(torch.randn(2048, 2048))).values() if torch.is_tensor(value)]
+    assert 8 * sum(tensor.nbytes for tensor in tensors) / 2048**2 == pytest.approx(4.13, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_compilers_form_of_nf4_gives_the_same_values(dtype):
+    matrix = quantize.NF4(torch.randn(7, 50, generator=torch.Generator().manual_seed(0)))
+    assert torch.equal(torch.compile(matrix, backend="eager", fullgraph=True)(dtype), matrix(dtype))
 
 
 def test_q4_0_is_llama_cpps_grid_and_passes_gradients():

@@ -31,10 +31,16 @@ def spoil(monkeypatch, steps, change):
     plain = pretraining.task_of
 
     def task_of(*arguments):
-        task, current = plain(*arguments), []
+        task = plain(*arguments)
         batch, loss = task.batch, task.loss
-        task.batch = lambda number: current.append(number) or batch(number)
-        task.loss = lambda micro: change(*loss(micro)) if current[-1] in steps else loss(micro)
+
+        def marked_batch(number):
+            step = batch(number)
+            step.micro_batches = [(number in steps, micro) for micro in step.micro_batches]
+            return step
+
+        task.batch = marked_batch
+        task.loss = lambda marked: change(*loss(marked[1])) if marked[0] else loss(marked[1])
         return task
 
     monkeypatch.setattr(pretraining, "task_of", task_of)
