@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu
+.PHONY: demo test test-install gpu
 
 demo: .venv/.demo
 	$(BIN)/python prepare.py
@@ -19,6 +19,17 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q -n 2
+
+# As a user installs it: with the newest versions that pyproject.toml allows, and run from another folder.
+# Only torch is pinned, as it is gigabytes to fetch.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf $$work' EXIT; cd $$work; \
+	$(PYTHON) -m venv env; \
+	env/bin/pip install -q $(shell grep ^torch== requirements.txt) "$(CURDIR)"; \
+	env/bin/onebee prepare --vocab_size 1000; \
+	env/bin/onebee train config/tiny.py --total_tokens 50000; \
+	env/bin/onebee eval ppl runs/tiny; \
+	env/bin/onebee export runs/tiny exported
 
 # Uses the Python that has your CUDA build of torch, with pytest, transformers and peft installed.
 gpu:

@@ -4,11 +4,13 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import conversations
 import privacy
+import shards
 from card import TODO
 from config.settings import Export, Reading
 from corpus import documents_in
@@ -59,11 +61,19 @@ def training_texts(paths: list[str], chats: bool, encoding: str) -> Iterator[tup
 def in_training_data(records: list[dict[str, Any]], given: list[str]) -> Iterator[Finding]:
     """`given` stands in for the pretraining data. Chats that finetune.py masked were not trained on as they are."""
     stages: list[tuple[list[str], bool, str]] = [(given, False, "utf-8")] if given else []
-    for settings in (record["settings"] for record in records):
+    for record in records:
+        settings = record["settings"]
         if isinstance(settings["data"], str):
             stages += [] if given else [([settings["data"]], False, "utf-8")]
+            prepared = [path for path in given or [settings["data"]] if shards.is_prepared(path)]
+            if prepared and not any(shards.is_data_of(record, path) for path in prepared):
+                what = "this is not the data that was trained on: give that with --train_data"
+                yield Path(prepared[0]).name, what, str(record["identity"]["data"])
         elif not settings["mask_personal"] or settings["allow_personal"]:
             stages.append((settings["data"], True, settings["encoding"]))
+            with suppress(UserError):  # if they cannot be read, that is said below
+                if record.get("files") not in (None, conversations.fingerprint(settings["data"])):
+                    yield Path(settings["data"][0]).name, "these files have changed since they were trained on", ""
     for paths, chats, encoding in stages:
         where = ", ".join(Path(path).name for path in paths)
         try:

@@ -14,7 +14,7 @@ from errors import UserError
 from files import read_json, write_text
 from folders import Found
 from markup import literal, table, with_error
-from sources import hub_data_set
+from support.hub import hub_data_set
 
 TODO = "TODO(author)"
 SHOWN = {

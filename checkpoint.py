@@ -1,5 +1,7 @@
 """Writes and reads checkpoints. Each rank writes its own shards; the folder appears only when all are whole."""
 
+import math
+import pickle
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,23 +19,52 @@ import runs
 from errors import UserError
 from files import digest, flush, write_json
 from parallel import World
+from support.pickles import DataUnpickler
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 WEIGHTS = "weights/"
+# Not BytesStorageMetadata: torch unpickles what that describes, and onebee stores only tensors.
+METADATA_CLASSES = "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties"
+METADATA = {
+    *(f"torch.distributed.checkpoint.metadata.{name}" for name in [*METADATA_CLASSES.split(), "_MEM_FORMAT_ENCODING"]),
+    *(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.serialization._get_layout",
+    "torch.Size",
+    "torch.float32",
+}
 BACKGROUND_DEVICES = ["cuda"]  # on a CPU, the copy that this takes would double the memory
+
+
+class Reader(dcp.FileSystemReader):
+    """torch's own would run any code in the pickle that lists the tensors."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        path = Path(self.path, ".metadata")
+        with open(path, "rb") as file:
+            try:
+                return DataUnpickler(file, METADATA).load()
+            except (pickle.UnpicklingError, EOFError):
+                raise UserError(f"{path} is damaged. Name another checkpoint.") from None
+
+
+def stored_in(folder: Path) -> dict[str, Any]:
+    return Reader(folder).read_metadata().state_dict_metadata
 
 
 def load(folder: Path, state: dict[str, Tensor]) -> None:
     """In place and one tensor at a time, so resuming takes no more memory than training."""
-    dcp.load(state, checkpoint_id=folder, no_dist=True)
+    for key in sorted(stored_in(folder).keys() ^ state.keys()):
+        raise UserError(f"{folder} and this model differ in {key}. Resume with the code and settings that saved it.")
+    dcp.load(state, storage_reader=Reader(folder), no_dist=True)
 
 
 def read_parameters(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    for key in (key for key in stored if key.startswith(WEIGHTS)):
-        state = {key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype)}
-        load(folder, state)
-        yield key.removeprefix(WEIGHTS), state[key]
+    for key, stored in stored_in(folder).items():
+        if key.startswith(WEIGHTS):
+            state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+            dcp.load(state, storage_reader=Reader(folder), no_dist=True)
+            yield key.removeprefix(WEIGHTS), state[key]
 
 
 def check_disk(run: Path, needed: int) -> None:
@@ -48,16 +79,23 @@ def check_disk(run: Path, needed: int) -> None:
 class Saver:
     """Saves in the background on GPUs. A failed save leaves the earlier checkpoints as they were."""
 
-    def __init__(self, run: Path, world: World, keep_last: int, milestones: set[int]) -> None:
+    def __init__(self, run: Path, world: World, keep_last: int, milestones: set[int], step: int) -> None:
         self.run, self.world, self.keep_last, self.milestones = run, world, keep_last, milestones
         self.background = world.device.type in BACKGROUND_DEVICES
         self.group = dist.new_group(backend="gloo") if world.size > 1 else None  # apart from training's traffic
         self.thread = ThreadPoolExecutor(1)
-        self.pending: Future[bool] | None = None
+        self.pending: Future[None] | None = None
+        self.saved_step = step  # of the last checkpoint that is whole
+        self.failures = 0  # in a row
+        self.retry_step = math.inf
+        self.owes_milestone = False
 
     def save(self, step: int, state: dict[str, Tensor], describe: Callable[[Path], None]) -> None:
         """`describe` writes the small files that go beside the tensors."""
         self.wait()
+        self.retry_step = math.inf
+        if self.owes_milestone:  # the first checkpoint after a lost one is kept in its place
+            self.milestones.add(step)
         partial = self.run / "checkpoints" / ".partial"
         if self.world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
@@ -72,9 +110,9 @@ class Saver:
         if not self.background:
             self.wait()
 
-    def wait(self) -> bool:
-        """Whether the last save, if there was one, succeeded."""
-        return self.pending.result() if self.pending else True
+    def wait(self) -> None:
+        if self.pending:
+            self.pending.result()
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.world.size
@@ -96,7 +134,7 @@ class Saver:
             raise failure
         return results
 
-    def commit(self, step: int, partial: Path, write: Callable[[], Any], describe: Callable[[Path], None]) -> bool:
+    def commit(self, step: int, partial: Path, write: Callable[[], Any], describe: Callable[[Path], None]) -> None:
         first = self.world.rank == 0
 
         def write_own() -> dict[str, int]:
@@ -122,6 +160,8 @@ class Saver:
         except OSError as error:
             if first:
                 shutil.rmtree(partial, ignore_errors=True)
-                print(f"warning: step {step} was not saved ({error}); the earlier checkpoints are intact")
-            return False
-        return True
+                print(f"warning: step {step} was not saved ({error}); it will be tried again")
+            self.owes_milestone = step in self.milestones
+            self.retry_step, self.failures = step + 2**self.failures, self.failures + 1
+        else:
+            self.saved_step, self.failures, self.owes_milestone = step, 0, False

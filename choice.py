@@ -12,7 +12,7 @@ import numpy as np
 import scoring
 import sources
 from config.settings import Evaluate
-from documents import TABLES, Record, read_converted, read_lines, suffix_of
+from documents import Input, Record, read_converted, read_lines
 from errors import UserError
 from model import Decoder
 from tokenizer import Tokenizer
@@ -103,7 +103,7 @@ def item_of(record: Record) -> Item:
     return Item(question.strip() if asks else question, texts, gold_of(answer, labels, texts), asks)
 
 
-def read_items(file: sources.Input, encoding: str) -> list[Item]:
+def read_items(file: Input, encoding: str) -> list[Item]:
     beside = Path(file.name).with_name(f"{Path(file.name).name.split('.')[0]}-labels.lst")  # PIQA's answers
     labels = iter(read_lines(str(beside)) if beside.exists() else [])
 
@@ -130,13 +130,14 @@ def task_and_split(file: Path) -> tuple[str, str]:
     return (name or folder.name, end) if end in SPLITS else (stem, "")
 
 
-def task_files(path: str) -> Iterator[tuple[str, sources.Input, sources.Input | None]]:
+def task_files(path: str) -> Iterator[tuple[str, Input, Input | None]]:
     """Each task's name, a file to score, and its few-shot file. Of several splits, the first in SPLITS is scored."""
-    tasks: dict[str, dict[str, list[sources.Input]]] = {}
-    for file in sources.download(sources.find([path], quiet=True), None):
-        if suffix_of(file.name) in TABLES:
-            task, split = task_and_split(Path(file.name))
-            tasks.setdefault(task, {}).setdefault(split, []).append(file)
+    tasks: dict[str, dict[str, list[Input]]] = {}
+    unread: sources.Unread = []
+    for file in sources.download(sources.find([path], unread=unread, tables=True)):
+        task, split = task_and_split(Path(file.name))
+        tasks.setdefault(task, {}).setdefault(split, []).append(file)
+    sources.say_unread([(name, reason) for name, reason in unread if not name.endswith("-labels.lst")])
     for task, splits in tasks.items():
         scored = next(split for split in SPLITS if split in splits)
         shots = next((splits[split][0] for split in ("dev", "train") if split in splits and split != scored), None)

@@ -1,180 +1,171 @@
-"""Cleaning: tell HTML, code and prose apart, and repair text without flattening it."""
+"""Repairs prose. A cleaner proposes edits, and only on good evidence: a wrong one teaches the model a falsehood."""
 
-import html
+import html.entities
 import math
 import re
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
-from documents import CODE, HTML, PROSE
+from support.kinds import code_spans
 
 # Patterns begin with a literal or a character class, and look behind afterwards: re then skips ahead in C.
-FENCE = r"^[ \t]*(?P<fence>`{3,}|~{3,}(?=[ \t]*\w))[^`\n]*\n(?s:.*?)(?:^[ \t]*(?P=fence)|\Z)"
-FENCED = re.compile(FENCE, re.M)
-CODE_IN_PROSE = re.compile(rf"{FENCE}|^(?: {{4}}|\t)[ \t]*+(?![-*+] |\d+\. )[!-~].*|`[^`\n]+`(?!_)", re.M)
-CODE_LINE = re.compile(
-    r"^(?:[ \t]*+(?:(?:def|class|func|fn|import|from|return|package|using|if|for|while|else|elif|try|except|var|"
-    r"let|const|public|private|static|void|case|raise|assert)\b(?:[ \w.,*]{0,40}$|.*[(){}:;=\[\]]$)|//|/\*|[}\])]"
-    r"|#(?:include|define|!)|@\w|[\w.\[\]'\"]+ ?[-+:|]?= ?\S|[\w.]+\(|['\"].*,$|\"\"\")|[ -~\t]*(?:[{(\[]|[)\]];)$)",
-    re.M | re.A,
-)
-DECLARATION = re.compile(
-    r"\n(?:import [\w.]+;?$|from [\w.]+ import |package [\w.]+;?$|#include [<\"]|#!/|(?:def|func|fn|function) \w+\("
-    r"|class \w+[(:])",
-    re.M | re.A,
-)
-PAGE = re.compile(r"\s*(?:<\?xml[^>]*>\s*|<!--.*?-->\s*)*+<(?:!doctype html|html|head|body)\b", re.I | re.S)
-TAG = re.compile(r"</(?:p|div|li|a|span|td|h[1-6])>|<br ?/?>", re.I)
-LONE_CHARACTER = re.compile(r">(\s*+[\u3001-\u9fff\uff01-\uff5e\u2013-\u2026]\s*+)<")
 ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 INVISIBLE = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\xa0\xad\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufdd0-\ufdef\ufeff\ufffe\uffff]"
 )
-FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]")
+FULL_WIDTH = re.compile("[０-９Ａ-Ｚａ-ｚ]+")
+ABOUT_WIDTH = re.compile(r"[全半][角形]|(?i:(?:full|half)[- ]?width|unicode|u\+ff)")
 ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z]\w{1,10});")
-# Only ASCII belongs to a URL: Chinese goes on after one without a space.
-URL_REST = r"(?:[\w~:/?#@!$&*+=%.|-]|[,;](?!\w{0,20}[\u4e00-\u9fff])|\([\w%.,-]*\))*(?<![.,;:!?*])"
-LINK = re.compile(r"\[([^\[\]\n]*)\]\(https?://(?:[^\s()]|\([^\s()]*\))*+(?: \"[^\"\n]*\")?\)")
-IMAGE = re.compile(r"!" + LINK.pattern)
-URLS = [re.compile(start, re.A) for start in (rf"<https?://{URL_REST}[./]?>", rf"https?://{URL_REST}")]
-WWW = re.compile(rf"www\.(?<![\w@./]www\.)\w{URL_REST}", re.A)
-REPEATED_PUNCTUATION = re.compile(r"([!?！？。，、])\1\1+")
-BLANK_LINES = re.compile(r"\n\n\n+")
+ABOUT_MARKUP = re.compile(r"(?<![./\w])(?:x?html|xml|sgml|entit(?:y|ies)|escap)|实体|转义|實體|</[a-z]", re.I | re.A)
+TARGET = r"\(https?://(?:[^\s()]|\([^\s()]*\))*+(?: \"[^\"\n]*\")?\)"
+IMAGE = rf"!\[[^\[\]\n]*\]{TARGET}"
+LINK = re.compile(rf"\[(?<![!\\\]]\[)([^\[\]\n]+)\]{TARGET}")
+# A line of nothing but addresses, pictures and linked pictures. Only ASCII belongs to an address.
+BARE_LINE = rf"[ \t]*+(?:[-*+] +)?(?:(?:<?(?:https?://|www\.)[!-~]++|{IMAGE}|\[{IMAGE}\]{TARGET})[ \t]*+)++(?:\n|\Z)"
+BARE_LINES = re.compile(rf"\n(?:{BARE_LINE}(?:\n(?={BARE_LINE}))?)++")
+COMPLETE_LINE = re.compile(r"#+ .*|[-=~^*]{3,}|.*[.!?。！？][*\"'”’)）]*|")
+SHOUTING = re.compile(r"([!！？。，、])\1{6,}")  # six stops are a Chinese ellipsis, and ASCII ?s stand for lost letters
+BLANK_LINES = re.compile(r"\n\n\n\n+")
 ADVERTS = (
-    "click here to|subscribe to our|sign up for our|follow us on|we use cookies|site uses cookies|share this article|"
-    "sponsored link|continue reading below|"
+    "click here to subscribe|click here to sign up|click here to win|subscribe to our|sign up for our|follow us on|"
+    "this site uses cookies|this website uses cookies|share this article|sponsored link|continue reading below|"
     "扫码关注我|扫码关注公众号|欢迎关注公众号|长按识别二维码|点击上方蓝字|请加微信|点击立即购买"
 ).split("|")
-ADVERT_LINE_BYTES = 150  # a longer line is a paragraph that happens to hold the phrase
+ADVERT = rf"[ #↑↓▲▼【\[(（]{{0,6}}+(?i:{'|'.join(ADVERTS)})"
+ANY_ADVERT, ADVERT_LINE = re.compile(rf"\n{ADVERT}"), re.compile(rf"^{ADVERT}.*\n?", re.M)
+ADVERT_LINE_BYTES = 150  # a longer line is a paragraph that happens to begin with the phrase
 
 
-def sample_of(text: str, size: int = 1200) -> str:
-    """Three stretches of a long text, so that judging it costs the same at any length."""
-    if len(text) <= 3 * size:
-        return text
-    return "\n".join(text[len(text) * sixth // 6 - size // 2 :][:size] for sixth in (1, 3, 5))
+class Edit(NamedTuple):
+    start: int
+    end: int
+    new: str
 
 
-def is_surely_code(text: str, suffix: str) -> bool:
-    """By its file's suffix, or by declaring things at the margin. One `import` may be a tutorial's."""
-    if suffix in CODE | PROSE | HTML:
-        return suffix in CODE and (suffix != ".php" or "<?" in text)
-    return len(DECLARATION.findall("\n" + without_fences(text[:20_000]))) >= 2
+Note = Callable[[str, str, Edit], None]  # is told the cleaner's name, the text before, and one edit
 
 
-def kind_of(text: str, suffix: str) -> str:
-    """'html', 'code' or 'prose': by the suffix of the file it came from, else by its looks."""
-    if suffix in CODE and is_surely_code(text, suffix):
-        return "code"
-    if suffix in HTML or PAGE.match(text):
-        return "html"
-    if suffix in PROSE:
-        return "prose"
-    sample, declares = sample_of(text), is_surely_code(text, suffix)
-    lines = [line for line in sample.split("\n") if line.strip() and not line.lstrip().startswith("# ")]
-    needed = 0.1 if declares else 0.5  # a file that is mostly comments has few lines like code
-    if len(lines) >= 3 and (declares or "```" not in text) and len(CODE_LINE.findall(sample)) >= needed * len(lines):
-        return "code"
-    return "html" if text.lstrip().startswith("<") and len(TAG.findall(sample)) > len(sample) / 500 else "prose"
-
-
-def html_to_text(page: str) -> str:
-    from resiliparse.extract.html2text import extract_plain_text
-    from resiliparse.parse.html import HTMLTree
-
-    # The extractor takes a lone character between tags for an icon, and in Chinese it is a word.
-    tree: Any = HTMLTree.parse(LONE_CHARACTER.sub(">\\1\u200b<", page))
-    if tree.body is None:
-        return ""
-    for box in tree.body.query_selector_all(".sidebar"):  # in a manual this is body text; on a site, links
-        linked = sum(len(link.text) for link in box.query_selector_all("a"))
-        if linked < 0.2 * len("".join(box.text.split())):
-            box.setattr("class", "")
-    for power in tree.body.query_selector_all("sup"):  # or 10 to the 6th would read 106
-        if power.text.lstrip("-−").isalnum() and not power.query_selector("a"):
-            power.text = power.text if power.text in ("st", "nd", "rd", "th") else f"^{power.text}"
-    for line_break in tree.body.query_selector_all("pre br"):
-        line_break.parent.replace_child(tree.create_text_node("\n"), line_break)
-    for block in tree.body.query_selector_all("pre"):  # fenced, so that later stages leave it alone
-        block.text = "```\n" + block.text.strip("\n") + "\n```"
-    return extract_plain_text(tree, main_content=True, alt_texts=False, list_bullets=False, comments=False)
-
-
-def code_spans(text: str) -> Callable[[int], bool]:
-    """A test of whether a position in prose lies in a fenced block, an indented line or backticks."""
-    marked = "`" in text or "    " in text or "\t" in text or "~~~" in text
-    edges = [edge for match in CODE_IN_PROSE.finditer(text) for edge in match.span()] if marked else []
-    return lambda position: bisect_right(edges, position) % 2 == 1
-
-
-def sub_outside_code(pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str], text: str) -> str:
-    if not pattern.search(text):
-        return text
+def outside_code(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    if not (matches := list(pattern.finditer(text))):
+        return []
     in_code = code_spans(text)
-    return pattern.sub(lambda match: match[0] if in_code(match.start()) else replace(match), text)
+    return [match for match in matches if not in_code(match.start())]
 
 
-def without_fences(text: str) -> str:
-    return FENCED.sub("", text) if "```" in text or "~~~" in text else text
+def line_before(text: str, position: int) -> str:
+    """The last line with anything on it that ends before the position."""
+    return text[max(0, position - 300) : position].rstrip().rpartition("\n")[2].strip()
 
 
-def entities(text: str) -> str:
-    return sub_outside_code(ENTITY, lambda match: html.unescape(match[0]), text)
+def colours(text: str) -> Iterator[Edit]:
+    """A terminal's control sequences."""
+    return (Edit(*match.span(), "") for match in ANSI.finditer(text))
 
 
-def invisible(text: str) -> str:
-    def replace(match: re.Match[str]) -> str:
-        before = match.string[match.start() - 1 : match.start()]
-        if match[0] in "\u200c\u200d" and before >= "\u0600" and not "\u3000" <= before <= "\u9fff":
-            return match[0]  # joiners spell emoji, Persian and Indic words
-        return " " if match[0] == "\xa0" else "\n" if match[0] in "\v\f\x85\u2028\u2029" else ""
-
-    return INVISIBLE.sub(replace, ANSI.sub("", text))
-
-
-def urls(text: str) -> str:
-    if "://" in text:
-        text = sub_outside_code(IMAGE, lambda match: "", text)
-        text = sub_outside_code(LINK, lambda match: match[1], text)
-        for pattern in URLS:
-            text = sub_outside_code(pattern, lambda match: "", text)
-    return sub_outside_code(WWW, lambda match: "", text)
+def entities(text: str) -> Iterator[Edit]:
+    """Left over from a web page, unless the text is about markup and means them."""
+    matches = outside_code(ENTITY, text)
+    if matches and not ABOUT_MARKUP.search(text):
+        for match in matches:
+            known = match[0][1] == "#" or match[0][1:] in html.entities.html5  # unescape takes &notes; for ¬es;
+            new = html.unescape(match[0])
+            if known and new not in "|*_`$[]\\\ufffd":  # in Markdown, those are escaped on purpose
+                yield Edit(*match.span(), new)
 
 
-def punctuation(text: str) -> str:
-    return sub_outside_code(REPEATED_PUNCTUATION, lambda match: match[1], text)
+def invisible(text: str) -> Iterator[Edit]:
+    for match in outside_code(INVISIBLE, text):
+        character, (start, end) = match[0], match.span()
+        before = text[start - 1 : start]
+        if character in "\u200c\u200d\u200e\u200f" and before >= "\u0590" and not "\u3000" <= before <= "\u9fff":
+            continue  # joiners and direction marks spell emoji, Persian, Hebrew and Indic words
+        if character in "\v\f\x85\u2028\u2029":
+            yield Edit(start, end, "\n")
+        elif character in "\xa0\x1c\x1d\x1e\x1f":  # they part words or fields
+            yield Edit(start, end, " ")
+        elif "\x91" <= character <= "\x97":  # Windows' quotes and dashes, read as Latin-1
+            yield Edit(start, end, character.encode("latin-1").decode("cp1252"))
+        else:
+            yield Edit(start, end, "")
 
 
-def full_width(text: str) -> str:
+def bare_links(text: str) -> Iterator[Edit]:
+    """Lines of nothing but links and pictures, unless a sentence leads up to them or runs on from them."""
+    if "://" not in text and "www." not in text:
+        return
+    if not (matches := list(BARE_LINES.finditer("\n" + text))):
+        return
+    in_code = code_spans(text)
+    for match in matches:
+        start, end = match.start(), match.end() - 1
+        before, after = line_before(text, start), text[end : end + 1]
+        pictures = match[0].lstrip().startswith(("![", "[!["))
+        several = match[0].strip().count("\n") > 0 and not before.endswith((":", "：", "\\", ","))
+        if (pictures or several or COMPLETE_LINE.fullmatch(before)) and not after.islower() and not in_code(start):
+            blank_twice = after == "\n" and text[max(0, start - 2) : start] == "\n\n"
+            yield Edit(start, end + 1 if blank_twice else end, "")
+
+
+def link_targets(text: str) -> Iterator[Edit]:
+    """A Markdown link's words stay. So does any address that a sentence, command or attribute spells out."""
+    if "](http" in text:
+        yield from (Edit(*match.span(), match[1]) for match in outside_code(LINK, text))
+
+
+def punctuation(text: str) -> Iterator[Edit]:
+    return (Edit(*match.span(), match[1] * 3) for match in outside_code(SHOUTING, text))
+
+
+def full_width(text: str) -> Iterator[Edit]:
     """Letters and digits only: Chinese punctuation is meant to be wide."""
-    if text.isascii():
-        return text
-    return sub_outside_code(FULL_WIDTH, lambda match: chr(ord(match[0]) - 0xFEE0), text)
+    matches = [] if text.isascii() else outside_code(FULL_WIDTH, text)
+    if matches and not ABOUT_WIDTH.search(text):
+        for match in matches:
+            yield Edit(*match.span(), "".join(chr(ord(character) - 0xFEE0) for character in match[0]))
 
 
-def adverts(text: str) -> str:
-    if not any(map(text.lower().__contains__, ADVERTS)):
-        return text
-    in_code, kept, position = code_spans(text), [], 0
-    lines = text.split("\n")
-    for before, line in zip(["", *lines], lines, strict=False):
-        wrapped = len(before) > 30 and (before[-1].isalnum() or before[-1] in ",，")  # part of a sentence
-        short = len(line.encode()) <= ADVERT_LINE_BYTES and not wrapped and not in_code(position)
-        if not (short and any(map(line.lower().__contains__, ADVERTS))):
-            kept.append(line)
-        position += len(line) + 1
-    return "\n".join(kept)
+def adverts(text: str) -> Iterator[Edit]:
+    """Short lines that open with a stock phrase, and are no part of a sentence."""
+    if ANY_ADVERT.search("\n" + text):
+        for match in outside_code(ADVERT_LINE, text):
+            before, runs_on = line_before(text, match.start()), text[match.end() : match.end() + 1].islower()
+            stands_alone = COMPLETE_LINE.fullmatch(before) or (len(before) < 30 and before[-1] not in ":：,，")
+            if len(match[0].encode()) <= ADVERT_LINE_BYTES and stands_alone and not runs_on:
+                yield Edit(*match.span(), "")
 
 
-CLEANERS = [entities, invisible, urls, punctuation, full_width, adverts]
+def blank_lines(text: str) -> Iterator[Edit]:
+    return (Edit(*match.span(), "\n\n") for match in outside_code(BLANK_LINES, text))
 
 
-def clean_prose(text: str, skip: list[str]) -> str:
-    for cleaner in CLEANERS:
-        if cleaner.__name__ not in skip:
-            text = cleaner(text)
-    return sub_outside_code(BLANK_LINES, lambda match: "\n\n", text).lstrip("\n").rstrip()
+# By the name that --skip takes and the report shows.
+CLEANERS = {
+    "entities": [entities],
+    "invisible": [colours, invisible],
+    "urls": [bare_links, link_targets],
+    "punctuation": [punctuation],
+    "full_width": [full_width],
+    "adverts": [adverts],
+    "blank_lines": [blank_lines],
+}
+
+
+def applied(text: str, edits: list[Edit]) -> str:
+    pieces, position = [], 0
+    for edit in edits:
+        pieces += [text[position : edit.start], edit.new]
+        position = edit.end
+    return "".join(pieces) + text[position:]
+
+
+def clean_prose(text: str, skip: list[str], note: Note | None = None) -> str:
+    for name, cleaners in CLEANERS.items():
+        for cleaner in cleaners if name not in skip else ():
+            edits = list(cleaner(text))
+            for edit in edits if note else ():
+                note(name, text, edit)  # type: ignore[misc]
+            text = applied(text, edits)
+    return text.lstrip("\n").rstrip()
 
 
 def split_long(text: str, limit: int) -> Iterator[str]:

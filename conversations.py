@@ -13,8 +13,9 @@ import dedup
 import privacy
 import sources
 from chat import Message
-from documents import TABLES, Record, read_converted, suffix_of
+from documents import Record, read_converted
 from errors import UserError
+from files import digest, sha256
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant")
@@ -157,8 +158,8 @@ def example_of(record: Record) -> Example:
 
 
 def read_examples(paths: Sequence[str], encoding: str, notes: list[str]) -> list[Example]:
-    examples, files = [], [file for file in sources.find(paths) if suffix_of(file.name) in TABLES]
-    for file in sources.download(files, None):
+    examples = []
+    for file in sources.download(sources.find(paths, tables=True)):
         bad: list[tuple[int, str]] = []
         rows = read_converted(file.path, [*TURNS, *PROMPTS, "chosen"], example_of, encoding, bad)
         examples += [replace(example, origin=f"{file.name}:{line}") for line, example in rows]
@@ -171,6 +172,12 @@ def read_examples(paths: Sequence[str], encoding: str, notes: list[str]) -> list
             f"{kinds[True]} is a preference pair and {kinds[False]} a plain chat. Train on one kind at a time."
         )
     return examples
+
+
+def fingerprint(paths: Sequence[str]) -> str:
+    """Of the files' bytes, wherever they lie."""
+    files = sources.download(sources.find(paths, unread=[], tables=True))
+    return digest([sha256(file.path) for file in files])[:16]
 
 
 def masked(example: Example, allowed: Sequence[str], counts: Counter[str]) -> Example:

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import shards
 import sources
 from config.settings import Reading
-from documents import Document, read_documents, read_records
-from errors import UserError
+from documents import Document, read_documents, read_records, say_unused
 from filters import label_of
 
 Item = TypeVar("Item")
@@ -19,16 +19,14 @@ def documents_in(paths: Sequence[str], reading: Reading, split: str) -> Iterator
     """Of a prepared folder, its "train" or "val" text. Plain files are given whole, uncleaned, with their language."""
     for path in paths:
         if shards.is_prepared(path):
-            if not (files := sorted(Path(path, "clean").glob("*.jsonl"))):
-                raise UserError(f"{path} has no text under clean/. Restore it, or name the text files instead.")
-            for file in files:
-                if file.name.endswith(".val.jsonl") == (split == "val"):
-                    yield from (Document(**record) for _, record in read_records(str(file), ["text"]))
+            for file in shards.clean_files(Path(path), split):
+                yield from (Document(**record) for _, record in read_records(str(file), ["text"]))
             continue
+        unused: set[str] = set()
         for found in sources.find([path]):
-            for _, suffix, document in read_documents(found.path, found.source, reading):
-                document.lang = label_of(document.text, suffix)
-                yield document
+            for raw in read_documents(found, reading, unused=unused):
+                yield replace(raw.document, lang=label_of(raw))
+        say_unused(path, unused)
 
 
 def even_sample(items: Iterable[Item], size: int, rng: random.Random) -> list[Item]:

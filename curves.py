@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from errors import UserError, optional
+from support.ownership import MARK
 
 PANELS = {
     "loss": "training loss",
@@ -71,7 +72,7 @@ def draw(runs: dict[str, Path], target: Path, last_step: float = np.inf) -> None
     labels = [label.replace("$", r"\$") for label in legend]
     figure.legend(list(legend.values()), labels, loc="outside right upper", fontsize="small")
     partial = target.with_name(f".{target.name}")
-    figure.savefig(partial, dpi=80)
+    figure.savefig(partial, dpi=80, metadata={"Title": MARK} if target.suffix in (".png", ".svg", ".pdf") else None)
     partial.replace(target)
 
 

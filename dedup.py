@@ -1,6 +1,7 @@
 """Exact duplicates, near duplicates (MinHash with LSH) and repeated paragraphs."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from cleaning import FENCED
 from ngrams import BASE, ngram_hashes
 
 SIGNATURE = 128
@@ -16,7 +16,14 @@ SHINGLE = 5
 EMPTY = np.iinfo(np.uint64).max
 PROBES = np.random.RandomState(0).rand(SIGNATURE, SIGNATURE).argsort(axis=1)  # RandomState never changes
 RELATED = 0.5  # documents this alike are both kept, but neither goes into validation
-MIN_PARAGRAPH_BYTES = 150
+MIN_PARAGRAPH_BYTES = 150  # 25 English words, or 50 Chinese characters
+EDGE_PARAGRAPHS, BOILERPLATE_COPIES = 3, 3
+# Numbered items, clauses, quotations, tables, formulas and headings belong to their document, wherever else they are.
+PART_OF_A_WHOLE = re.compile(
+    r"\s*(?:[(（]?[\d一二三四五六七八九十a-z]{1,3}[)）.、]|第.{1,8}[条條章节款]"
+    r"|(?:Article|Section) \d|[-*+•] |[>|#①-⑳]|\$\$)"
+)
+LEADS_ON = (":", "：", ";", "；", ",", "，")
 ROWS_AT_ONCE, PARTITION_ROWS = 1 << 13, 2_000_000
 
 
@@ -118,30 +125,47 @@ def near_duplicates(table: np.ndarray, rows: np.ndarray, threshold: float) -> tu
 
 
 def paragraphs(text: str) -> list[tuple[int, int]]:
-    """Spans of the paragraphs that may be removed as repeats: long, and neither fenced nor indented."""
+    """Spans of the long paragraphs that open and close a text. Taking any other away would leave a hole."""
     separator = "\n\n" if "\n\n" in text else "\n"
-    fences = [match.span() for match in FENCED.finditer(text)] if "```" in text or "~~~" in text else []
-    spans, start, fence = [], 0, 0
-    for paragraph in text.split(separator):
-        end = start + len(paragraph)
-        while fence < len(fences) and fences[fence][1] <= start:
-            fence += 1
-        free = fence == len(fences) or end <= fences[fence][0]
+
+    def may_go(paragraph: str) -> bool:
         long = len(paragraph[:MIN_PARAGRAPH_BYTES].encode()) >= MIN_PARAGRAPH_BYTES
-        if free and long and not paragraph.startswith(("  ", "\t", ">>>", "|", "$$")):
-            spans.append((start, end))
-        start = end + len(separator)
-    return spans
+        plain = not paragraph.startswith(("  ", "\t")) and "```" not in paragraph and "~~~" not in paragraph
+        return long and plain and not PART_OF_A_WHOLE.match(paragraph) and not paragraph.endswith(LEADS_ON)
+
+    spans, start = [], 0
+    for paragraph in text.split(separator, EDGE_PARAGRAPHS)[:-1]:
+        if not may_go(paragraph):
+            break
+        spans.append((start, start + len(paragraph)))
+        start += len(paragraph) + len(separator)
+    closing, end, pieces = [], len(text), text[start:].rsplit(separator, EDGE_PARAGRAPHS)
+    for before, paragraph in zip(reversed(pieces[:-1]), reversed(pieces), strict=False):
+        if not may_go(paragraph) or before.rstrip().endswith(LEADS_ON):
+            break
+        closing.append((end - len(paragraph), end))
+        end -= len(paragraph) + len(separator)
+    if spans and not closing and len(pieces) == 1 and may_go(pieces[0]):  # the opening ones ran up to the last
+        closing.append((start, len(text)))
+    if closing and text.count("```") % 2:  # a fence that is never closed
+        closing = []
+    return spans + closing[::-1]
 
 
-def without(text: str, spans: list[tuple[int, int]]) -> str:
-    starts, ends = [0, *(end for _, end in spans)], [*(start for start, _ in spans), len(text)]
-    pieces = [text[start:end].lstrip("\n") for start, end in zip(starts, ends, strict=True)]
-    return "".join(pieces).rstrip() if spans else text
+def trimmed(text: str, repeats: list[tuple[int, int]]) -> str:
+    """Without those of the repeats that reach its beginning or its end."""
+    start, end = 0, len(text)
+    for first, last in repeats:
+        if not text[start:first].strip():
+            start = last
+    for first, last in reversed(repeats):
+        if not text[last:end].strip():
+            end = first
+    return text[start:end].lstrip("\n").rstrip()
 
 
 def mark_repeats(numbered: Iterable[np.ndarray], total: int, flags: Path) -> None:
-    """From rows of hash and number, in order, flags each number whose hash came before.
+    """From rows of hash and number, in order, flags the later copies of each hash that has BOILERPLATE_COPIES.
 
     The rows go to partitions on disk, so that memory holds one at a time however much text there is.
     """
@@ -156,6 +180,8 @@ def mark_repeats(numbered: Iterable[np.ndarray], total: int, flags: Path) -> Non
     repeated = np.memmap(flags, bool, "w+", shape=total + 1)  # an empty file cannot be mapped
     for partition in partitions:
         hashes, numbers = np.fromfile(partition, np.uint64).reshape(-1, 2).T
-        repeated[numbers[first_copies(hashes) != np.arange(len(hashes))]] = True
+        firsts = first_copies(hashes)
+        common = np.bincount(firsts)[firsts] >= BOILERPLATE_COPIES
+        repeated[numbers[common & (firsts != np.arange(len(hashes)))]] = True
         partition.unlink()
     repeated.flush()

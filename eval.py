@@ -35,6 +35,7 @@ import folders
 import model as models
 import parallel
 import rules
+import runs
 import scoring
 import shards
 import sources
@@ -44,6 +45,7 @@ from errors import UserError, plain_errors
 from files import write_json
 from markup import printable, table, with_error
 from support.generation import complete, generate
+from support.ownership import MARK, check_file
 from tokenizer import Tokenizer
 
 Result = dict[str, Any]
@@ -68,7 +70,12 @@ def own_data(settings: Evaluate) -> list[str]:
     """The prepared folder that the models were pretrained on, if they agree on one."""
     records = [folders.find(name, settings.adapter_base).record for name in settings.models]
     paths = {str(record.get("settings", {}).get("data")) for record in records}
-    return [path for path in paths if len(paths) == 1 and shards.is_prepared(path)]
+    if len(paths) > 1 or not shards.is_prepared(path := paths.pop()):
+        return []
+    for name, record in zip(settings.models, records, strict=True):
+        if not shards.is_data_of(record, path):
+            raise UserError(f"{path} no longer holds the data that {name} was trained on. Name a text with --data.")
+    return [path]
 
 
 def ppl(settings: Evaluate) -> dict[str, Result]:
@@ -116,10 +123,12 @@ def ppl(settings: Evaluate) -> dict[str, Result]:
 def multiple_choice(settings: Evaluate) -> dict[str, Result]:
     cases, contaminated = choice.read_cases(settings), None
     if settings.train_data:
-        texts = [" ".join([case.item.question, *case.item.choices]) for case in cases]
+        items = [[case.item.question, *case.item.choices] for case in cases]
         training = (document.text for document in documents_in(settings.train_data, settings, "train"))
-        contaminated = contamination.found_in(contamination.index_of(texts, []), training)
-        print(f"{len(contaminated)} of {len(cases)} items share {contamination.OVERLAP} words with the training data")
+        contaminated = contamination.found_in(
+            contamination.index_of(items, [case.item.origin for case in cases]), training
+        )
+        print(f"{len(contaminated)} of {len(cases)} items are in the training data")
     results = each_model(settings, lambda model, tokenizer: choice.evaluate(model, tokenizer, cases, contaminated))
     columns = [
         {**result["by_task"], "all": result, "all, uncontaminated": result["clean"]} for result in results.values()
@@ -277,13 +286,15 @@ def converse(settings: Evaluate) -> dict[str, Result]:
 
 
 def draw_curves(settings: Evaluate) -> dict[str, Result]:
-    runs = {name: Path(name) for name in settings.models}
-    for run in runs.values():
+    folders_by_name = {name: Path(name) for name in settings.models}
+    for run in folders_by_name.values():
         print(curves.as_text(run))
-    target = Path(settings.picture or Path(settings.models[0] if len(runs) == 1 else "", "curves.png"))
-    curves.draw(runs, target)
+    target = Path(settings.picture or Path(settings.models[0] if len(settings.models) == 1 else "", "curves.png"))
+    if not runs.is_run(target.parent) or target.name != "curves.png":
+        check_file(target)
+    curves.draw(folders_by_name, target)
     print(f"wrote {target}")
-    return {name: {"metrics": curves.read_log(run / "metrics.jsonl")} for name, run in runs.items()}
+    return {name: {"metrics": curves.read_log(run / "metrics.jsonl")} for name, run in folders_by_name.items()}
 
 
 MODES = {
@@ -300,9 +311,12 @@ def main() -> None:
     settings = config.parse(Evaluate, __doc__)
     if settings.temperature < 0:
         settings = replace(settings, temperature=0.0 if settings.mode == "rules" else 0.8)
+    if settings.json:
+        check_file(Path(settings.json), [*settings.data, *settings.train_data])
     results = MODES[settings.mode](settings)
     if settings.json:
-        write_json(Path(settings.json), next(iter(results.values())) if len(results) == 1 else {"models": results})
+        content = next(iter(results.values())) if len(results) == 1 else {"models": results}
+        write_json(Path(settings.json), {"note": MARK} | content)
 
 
 if __name__ == "__main__":

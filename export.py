@@ -1,4 +1,4 @@
-"""Writes a model as a Hugging Face folder with a card, then reloads it and compares the logits.
+"""Writes a model as a Hugging Face folder with a card, and checks it against a separate implementation.
 
 python export.py MODEL OUT [--gguf f16|q8_0|q4_0 ...] [--results FILE ...] [--license NAME] [--repo OWNER/NAME]
 python export.py MODEL OUT --audit [--accept ID ...]     once OUT/README.md is filled in
@@ -28,6 +28,8 @@ import tokenizer as tokenizing
 from architecture import Shape
 from errors import UserError, plain_errors
 from files import new_folder
+from support import reference
+from support.ownership import contents_of
 
 WRITTEN = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md|curves\.png|"
@@ -53,18 +55,23 @@ def verify(found: folders.Found, folder: Path, dtype: torch.dtype, as_trained: b
         raise UserError(
             f"{found.folder} gives logits that are not finite in {dtype}. Try another checkpoint or --dtype."
         )
-    written = folders.find(str(folder))
-    actual = probe_logits(written.shape, models.read_weights(written), tokenizing.load(folder).encode_document(PROBE))
-    if actual.shape != expected.shape or not torch.allclose(actual, expected, atol=1e-4):
-        raise UserError("the written model gives other logits than its source, so it was removed. Check the disk.")
+    if tokenizing.load(folder).encode_document(PROBE) != ids:
+        raise UserError("the written tokenizer gives other ids than its source, so nothing was exported.")
+    stored = folders.stored(folders.find(str(folder)))
+    difference = (reference.logits(folder, stored, ids[: found.shape.max_len]) - expected[0]).abs().max()
+    if not difference <= 1e-4 * max(10, expected.abs().max().item()):
+        raise UserError(
+            f"transformers would compute other logits than model.py does, by up to {difference:.2g}. "
+            "Nothing was exported: an edited architecture runs only in your own copy of onebee."
+        )
 
 
 def check_target(out: Path, found: folders.Found, overwrite: bool) -> None:
-    if not out.exists() or not any(out.iterdir()):
+    if not contents_of(out):
         return
     if not overwrite:
         raise UserError(f"{out} is not empty. Name a new folder, or replace an earlier export with --overwrite.")
-    foreign = [path for path in out.iterdir() if not WRITTEN.fullmatch(path.name)]
+    foreign = [path for path in contents_of(out) if not WRITTEN.fullmatch(path.name)]
     card = (out / "README.md").read_text("utf-8", "replace") if (out / "README.md").exists() else ""
     needed = [model.folder.resolve() for model in (found, found.base) if model]
     if foreign or "exported with onebee" not in card or out.resolve() in needed:
@@ -81,13 +88,15 @@ def main() -> None:
     tokenizer, as_trained = found.tokenizer(), settings.merge == "trained"
     with new_folder(out) as folder:
         card.write(found, folder, settings)
+        models.save(folder, found.shape, models.read_weights(found, as_trained), tokenizer, settings.dtype)
+        verify(found, folder, getattr(torch, settings.dtype), as_trained)
         for kind in settings.gguf:
             # Q4_0 is made from the float32 sum itself: rounding it first, or to bfloat16, would move the grid.
             weights = models.read_weights(found, as_trained and not (kind == "q4_0" and found.method == "qat"))
             gguf_file.write(folder / f"model-{kind}.gguf", found.shape, weights, tokenizer, kind)
-        models.save(folder, found.shape, models.read_weights(found, as_trained), tokenizer, settings.dtype)
-        verify(found, folder, getattr(torch, settings.dtype), as_trained)
-    print(f"wrote {out}: {found.shape.parameters:,} parameters in {settings.dtype}, reloaded with the same logits")
+    print(
+        f"wrote {out}: {found.shape.parameters:,} parameters in {settings.dtype}, and a separate implementation agrees"
+    )
     print(f"before publishing, fill in each {card.TODO} in {out / 'README.md'}, then run this again with --audit")
 
 

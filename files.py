@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from errors import UserError
+from support.ownership import contents_of
 
 
 def sha256(path: Path | str) -> str:
@@ -31,7 +32,8 @@ def read_json(path: Path) -> Any:
 
 
 def beside(path: Path, role: str) -> Path:
-    return path.with_name(f".{path.name}.{role}")
+    """A hidden place for work on `path`, on the same disk. For a mount point, that is inside it."""
+    return path / f".onebee.{role}" if os.path.ismount(path) else path.with_name(f".{path.name}.{role}")
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -75,10 +77,18 @@ def publish(finished: Path, target: Path) -> None:
     for path in filter(Path.is_file, finished.rglob("*")):
         flush(path)
     old = beside(target, "old")
-    if target.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        target.rename(old)
-    finished.rename(target)
+    shutil.rmtree(old, ignore_errors=True)
+    try:
+        if target.exists():
+            target.rename(old)
+    except OSError:  # a mount point, as in Docker, cannot be renamed, so its contents change places
+        old.mkdir()
+        for path in contents_of(target):
+            shutil.move(path, old)
+        for path in sorted(finished.iterdir(), key=lambda path: path.name in ("manifest.json", "config.json")):
+            shutil.move(path, target)  # those two last, as they make the folder count as whole
+    else:
+        finished.rename(target)
     shutil.rmtree(old, ignore_errors=True)
 
 

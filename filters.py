@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from cleaning import kind_of, sample_of, without_fences
 from config.settings import Corpus
-from documents import read_lines
+from documents import Raw, read_lines
+from support.kinds import kind_of, sample_of, without_code
 
 OTHER, SPACE, LETTER, HAN, KANA_HANGUL, STOP, BROKEN = range(7)
 UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ufdd0-\ufdef\ufffe-\U0010ffff]")  # pycld2 raises on them
@@ -47,7 +47,7 @@ class Measured:
 
 
 def measure(text: str, code: bool = False) -> Measured:
-    body = text if code else without_fences(text)
+    body = text if code else without_code(text)
     sample = sample_of(body)
     counts = np.bincount(character_classes().take(code_points(sample)), minlength=7).tolist()
     return Measured(text, sample, list(filter(None, map(str.strip, body.split("\n")))), counts)
@@ -74,15 +74,12 @@ def language(text: Measured, wanted: list[str]) -> tuple[str, float]:
     return main, sum(shares.get(code, 0) for code in wanted)
 
 
-def label_of(text: str, suffix: str) -> str:
+def label_of(raw: Raw) -> str:
     """For text as it is in its file: the language of prose, else 'code'."""
-    return language(measure(text), ["zh"])[0] if kind_of(text, suffix) == "prose" else "code"
-
-
-def known_languages() -> set[str]:
-    import pycld2
-
-    return {code.split("-")[0] for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
+    text, declared = raw.document.text, raw.document.lang
+    if kind_of(text, raw.kind, declared) != "prose":
+        return "code"
+    return declared or language(measure(text), ["zh"])[0]
 
 
 def too_short(text: Measured, settings: Corpus) -> bool:
@@ -190,13 +187,18 @@ PROSE_RULES = [
 CODE_RULES = [code_too_large, code_generated, code_long_lines, code_few_letters, garbled, blocklisted]
 
 
-def judge(text: str, code: bool, settings: Corpus) -> tuple[str, str]:
+def judge(text: str, code: bool, settings: Corpus, declared: str = "") -> tuple[str, str]:
     """The language ('code' for code), and the name of the rule that drops the text, if one does."""
     measured = measure(text, code)
-    only_code = not code and not measured.lines and bool(text.strip())  # nothing but fenced blocks
+    only_code = not code and not measured.lines and bool(text.strip())  # nothing but fenced code
     if only_code:
         measured, code = measure(text, True), True
-    lang, score = ("code", 1.0) if code else language(measured, settings.languages)
+    if code:
+        lang, score = "code", 1.0
+    elif declared:
+        lang, score = declared, float(declared in settings.languages)
+    else:
+        lang, score = language(measured, settings.languages)
     if "too_short" not in settings.skip and too_short(measured, settings) or not text:
         return lang, "too_short"
     if "language" not in settings.skip and score < settings.min_language_score:

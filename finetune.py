@@ -13,6 +13,7 @@ if __name__ == "__main__":
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
@@ -22,6 +23,7 @@ import torch
 
 import adapters
 import chat
+import conversations
 import estimate
 import folders
 import lora
@@ -145,7 +147,8 @@ def lasting_base(settings: Finetune) -> folders.Found:
     return folders.find(str(copy))
 
 
-def finetune(settings: Finetune, world: World) -> None:
+def finetune(settings: Finetune, world: World, point: Path | None) -> None:
+    """From `point` on, if the run has saved before."""
     found = world.from_first(lambda: lasting_base(settings))
     tokenizer, seq_len = found.tokenizer(), min(settings.seq_len, found.shape.max_len)
     rows = tuning.read_rows(settings, tokenizer, seq_len)
@@ -164,7 +167,9 @@ def finetune(settings: Finetune, world: World) -> None:
     settings = fitted(settings, found.shape, world)
     adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
     model = build(found, adapter, settings, world)
-    task = tuning.task_of(model, tokenizer, rows, settings, world)
+    resumed = runs.read_record(point) if point else {}
+    place = tuning.place_of(resumed, len(rows.train), settings.batch_size) if "stage" in resumed else None
+    task = tuning.task_of(model, tokenizer, rows, settings, world, place)
     task.adapter = adapter
     count = sum(parameter.numel() for parameter in task.trained.values())
     world.say(
@@ -185,27 +190,28 @@ def finetune(settings: Finetune, world: World) -> None:
         "start": world.from_first(lambda: found.fingerprint) if found.adapter else base,
         "data": digest([[vars(sample) for sample in row.samples] for row in rows.train + rows.val])[:16],
     }
-    task.record = {
+    task.record |= {
         "identity": identity,
         "settings": asdict(settings)
         | {"data": [name if "://" in name else os.path.abspath(name) for name in settings.data]},
         "stage": {"kind": stage, "rows": len(rows.train), "validation_rows": len(rows.val)},
+        "files": world.from_first(lambda: conversations.fingerprint(settings.data)),
         "parent": found.lineage(),
     }
-    with train.opened_run(settings, world) as point:
-        if train.is_finished(point, identity, settings, world):
-            return
-        if rows.pairs:
-            add_references(
-                task, rows, digest([identity[key] for key in ("start", "data", "dtype", "method")]), settings, world
-            )
-        train.fit(task, settings, world, point)
+    if train.is_finished(point, identity, settings, world):
+        return
+    if rows.pairs:
+        key = digest([identity[key] for key in ("start", "data", "dtype", "method")])
+        add_references(task, rows, key, settings, world)
+    train.fit(task, settings, world, point)
 
 
 def main() -> None:
     settings = config.parse(Finetune, __doc__)
     with parallel.joined(settings.device) as world, train.memory_advice(settings):
-        finetune(settings, world)
+        writes = not (settings.preview or settings.dry_run)
+        with train.opened_run(settings, world) if writes else nullcontext() as point:
+            finetune(settings, world, point)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,10 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the user's umask, where safetensors would let only the owner read
     try:
         save_file(tensors, path, metadata={"format": "pt"})
+        path.chmod(mode)
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None

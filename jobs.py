@@ -8,15 +8,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-import sources
 from config.settings import Prepare
-from documents import Document, read_documents
+from documents import Input, Raw, Undecodable, read_documents
 from files import write_bytes
 from report import Tally
+from support.pickles import DataUnpickler
 
 BATCH_CHARS, CHUNK_BYTES, PREVIEW_CHARS = 500_000, 32_000_000, 200_000
 
-Raw = tuple[str, str, Document]  # file:line, the suffix that hints at its kind, the document
+STORED = {
+    *"builtins.slice builtins.set collections.Counter documents.Document report.Tally selection.Batch".split(),
+    *"numpy.dtype numpy.ndarray numpy._core.multiarray._reconstruct numpy._core.numeric._frombuffer".split(),
+}
 
 
 def store(file: Path, *values: Any) -> None:
@@ -25,12 +28,12 @@ def store(file: Path, *values: Any) -> None:
 
 def fetch(file: Path, place: int = 0) -> Any:
     with open(file, "rb") as stored:
-        return [pickle.load(stored) for _ in range(place + 1)][place]
+        return [DataUnpickler(stored, STORED).load() for _ in range(place + 1)][place]
 
 
-def chunks_of(inputs: list[sources.Input], preview: bool) -> list[list[sources.Input]]:
+def chunks_of(inputs: list[Input], preview: bool) -> list[list[Input]]:
     """Runs of one source's files, each read by one rank. For a preview, whole sources in a random order."""
-    chunks: list[list[sources.Input]] = []
+    chunks: list[list[Input]] = []
     size = 0
     for file in inputs:
         if not chunks or chunks[-1][0].source != file.source or (size >= CHUNK_BYTES and not preview):
@@ -41,25 +44,40 @@ def chunks_of(inputs: list[sources.Input], preview: bool) -> list[list[sources.I
     return [random.Random(0).sample(chunk, len(chunk)) for chunk in chunks] if preview else chunks
 
 
-def read_batches(chunk: list[sources.Input], settings: Prepare, tally: Tally, bar: tqdm) -> Iterator[list[Raw]]:
+def raws_in(file: Input, settings: Prepare, tally: Tally, bar: tqdm) -> Iterator[Raw]:
+    """What is passed over goes into the tally."""
+    bad: list[tuple[int, str]] = []
+    unused, count = tally.unused.setdefault(file.source, set()), 0
+    try:
+        for raw in read_documents(file, settings, bad, unused, bar.update):
+            count += 1
+            yield raw
+    except Undecodable as error:
+        bar.write(f"skipped: {error}")
+        tally.unread.append((file.name, str(error).removeprefix(f"{file.path} is ")))
+        return
+    if not count:
+        tally.unread.append((file.name, "it holds no records"))
+    if bad:
+        tally.bad[file.name] = len(bad), bad[:100]
+        bar.write(f"{file.name}, line {bad[0][0]}: {bad[0][1]}; skipped {len(bad)} bad in all")
+
+
+def read_batches(chunk: list[Input], settings: Prepare, tally: Tally, bar: tqdm) -> Iterator[list[Raw]]:
     batch, size = [], 0
-    for file in chunk:
-        bad: list[tuple[int, str]] = []
-        for line, suffix, document in read_documents(file.path, file.source, settings, bad, bar.update):
-            batch.append((f"{file.name}:{line}", suffix, document))
-            if (size := size + len(document.text) + 100) >= (PREVIEW_CHARS if settings.preview else BATCH_CHARS):
-                yield batch
-                if settings.preview:
-                    return
-                batch, size = [], 0
-        if bad:
-            tally.bad[file.name] = len(bad), bad[:100]
-            bar.write(f"{file.name}, line {bad[0][0]}: {bad[0][1]}; skipped {len(bad)} bad in all")
+    for raw in (raw for file in chunk for raw in raws_in(file, settings, tally, bar)):
+        batch.append(raw)
+        size += len(raw.document.text) + 100
+        if size >= (PREVIEW_CHARS if settings.preview else BATCH_CHARS):
+            yield batch
+            if settings.preview:
+                return
+            batch, size = [], 0
     if batch:
         yield batch
 
 
-def refine_jobs(chunks: list[list[sources.Input]], scratch: Path, settings: Prepare, world: Any) -> Iterator[tuple]:
+def refine_jobs(chunks: list[list[Input]], scratch: Path, settings: Prepare, world: Any) -> Iterator[tuple]:
     """This rank's batches that are not done yet. Every rank reads a huge chunk, and takes a share of its batches."""
     sizes = [sum(file.size for file in chunk) for chunk in chunks]
     huge = {number for number, size in enumerate(sizes) if size > sum(sizes) / world.size / 2}

@@ -295,9 +295,14 @@ def initial_weights(shape: Shape, seed: int) -> Iterator[tuple[str, Tensor]]:
 def checked(shape: Shape, weights: Iterable[tuple[str, Tensor]], origin: object) -> Iterator[tuple[str, Tensor]]:
     """Passes on exactly the tensors that the shape calls for."""
     wanted = {name: parameter.shape for name, parameter in Decoder(shape).named_parameters()}
+    tied: list[Tensor] = []
     for name, tensor in weights:
+        if shape.tied and name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tied.append(tensor)
+            if not torch.equal(tied[0], tensor):
+                raise UserError(f"{origin} stores a head of its own. Set tie_word_embeddings to false in config.json.")
         if name.endswith("rotary_emb.inv_freq") or (shape.tied and name == "lm_head.weight"):
-            continue
+            continue  # both follow from the rest
         if wanted.pop(name, None) != tensor.shape:
             raise UserError(f"{origin}: {name} {list(tensor.shape)} does not fit config.json. Fetch it again.")
         yield name, tensor

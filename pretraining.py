@@ -51,6 +51,7 @@ def open_data(settings: Pretrain, parent: folders.Found | None) -> shards.Data:
         data = shards.open_headerless(settings.data, tokenizer, settings.val_share)
     elif shards.is_prepared(settings.data):
         data = shards.open_prepared(Path(settings.data))
+        shards.check_hashes(Path(settings.data), shards.HASHED_BYTES)
     else:
         command = ["python", "prepare.py", settings.config, "--data", settings.data]
         if given := settings.tokenizer or settings.init or settings.branch:
@@ -80,6 +81,10 @@ def with_rules(settings: Pretrain, parent: folders.Found | None, resumed: dict[s
     }
     earlier = (resumed or (parent.record if parent and settings.branch else {})).get("identity", {})
     unset: dict[str, Any] = {key: earlier.get(key, rules[key]) for key in rules if getattr(settings, key) is None}
+    if settings.decay is None:  # a cosine has come down by itself, and only the annealing goes on to zero
+        usual = settings.anneal if settings.schedule == "cosine" else 0.6
+        before = resumed.get("identity", {})
+        unset["decay"] = before["decay"] if before.get("schedule") == settings.schedule else usual
     if parent:  # it belongs to the model, like its shape
         unset["embedding_scale"] = parent.embedding_scale
     return replace(settings, **unset)

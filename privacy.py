@@ -2,30 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
-from cleaning import code_spans
+from cleaning import Edit, Note, applied
+from support.kinds import program_spans
+from support.phones import PLAIN, id_check_digit, numbers
 
 Span = tuple[int, int, str]  # start, end, kind
+KINDS = ("email", "key", "id_number", "phone")  # as they are counted
 
-ALWAYS_ALLOWED = ("*@example.com", "*@example.org", "*@example.net", "git@*")
+RESERVED_DOMAINS = ("example.com", "example.org", "example.net", "example", "test", "invalid", "localhost")
+ALWAYS_ALLOWED = ("git@*", *(f"*[@.]{domain}" for domain in RESERVED_DOMAINS))
 DOMAIN = re.compile(r"@(?:[A-Za-z0-9-]{1,63}\.){1,8}([A-Za-z]{2,24})(?![A-Za-z0-9_])")
 MAILBOX = re.compile(r"[A-Za-z0-9][A-Za-z0-9._%+-]*\Z")
 COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "info", "cn", "uk", "de", "io", "jp", "fr", "ru"}
+RARER_ENDINGS = set("mil int biz name pro xyz top dev app tech site online club shop vip cloud email asia".split())
 FILE_ENDINGS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "service", "py"}
-# One cheap scan finds every long number; the exact shapes are tried on those alone.
-LONG_NUMBER = re.compile(r"[0-9][0-9 ().-]{6}[0-9 ().Xx-]*")
-NUMBER_SHAPES = re.compile(
-    r"(?:(?<![0-9A-Za-z_])|(?<=[vwVW][xX])|(?<=[tT][eE][lL]))(?<![0-9][.-])(?:"
-    r"(?P<id_number>[1-8]\d{5}(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])\d{3}[\dXx])"
-    r"|(?P<mobile>(?:(?:\+|00)?86[ -]?)?1[3-9]\d[ -]?\d{4}[ -]?\d{4})"
-    r"|(?P<landline>(?:0(?:10|2\d|[3-9]\d\d)[ -]?|[(（]0\d{2,3}[)）] ?)[2-9]\d{2,3}[ -]?\d{4})"
-    r"|(?P<american>(?:\+?1[ .-])?(?:\([2-9]\d\d\) ?[2-9]\d\d[ .-]|[2-9]\d\d(?P<mark>[ .-])[2-9]\d\d(?P=mark))\d{4})"
-    r"|(?P<international>\+[1-9]\d{0,2}(?:[ -](?:\(?\d\)?[ -]?){7,11}|\d{9,10})\d)"
-    r")(?![0-9A-Za-z_元]|[.-][0-9])",
-    re.A,
-)
+EMAIL_LABEL = re.compile(r"mail|contact|author|write to|邮[箱件]|郵[箱件]|联系|<\Z", re.I)
+LOGIN = re.compile(r"(?<![\w-])(?:ssh|scp|sftp|rsync)(?: +[-\d./~][!-~]*| +[\w-]+[./][!-~]*)* +\Z|://(?:[^\s/]*:)?\Z")
 KEY_BODIES = {
     "sk-": r"[\w-]{20,}",
     "sk_live_": r"\w{16,}",
@@ -40,51 +36,39 @@ KEY_BODIES = {
     "eyJ": r"[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}",
     "Bearer ": r"[\w.~+/-]{24,}",
 }
-KEYS = [re.compile(rf"{start}(?<![A-Za-z0-9]{start})({body})", re.A) for start, body in KEY_BODIES.items()]
+KEYS = {start: re.compile(rf"{start}(?<![A-Za-z0-9]{start})({body})", re.A) for start, body in KEY_BODIES.items()}
 SECRET_VALUE = re.compile(
     r"""[=:：]>? {0,8}(["'])?([\w+/!@#$%^&*-][\w+/=!@#$%^&*-]{11,200})(?(1)["']|(?![\w.(\[]))""", re.A
 )
 SECRET_NAME = re.compile(r"""(?:(key(?:_id)?|token)|secret|passw(?:or)?d|密码|密钥)["'\]]{0,2}[ :]{0,24}\Z""", re.I)
 URL_PASSWORD = re.compile(r"://[\w.-]{1,64}:([^\s@/:{}$%<>\"'\\]{6,100})@")
 PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----((?:[^-]|-(?!----)){40,8000})")
+SUSPECT = re.compile(
+    r"(?<![\w.+%-])[\w.+%-]{1,64}(?:@|%40|&#0*64;|&#x40;|&commat;)[A-Za-z0-9-]+\.[A-Za-z0-9.-]*[A-Za-z]"
+    r"|(?<!\d)\d(?:[ ()\u200b-\u2014\ufeff\xad-]{0,2}\d){9,17}[Xx]?(?!-of-)"
+)
 BASE64_LINE = re.compile(r"(?<!\\)[A-Za-z0-9+/]{16,}")
 
 
-def emails(text: str, code: bool) -> Iterator[Span]:
+def emails(text: str, in_program: Callable[[int], bool]) -> Iterator[Span]:
     for domain in DOMAIN.finditer(text):
-        mailbox = MAILBOX.search(text, max(0, domain.start() - 64), domain.start())
-        if not mailbox or domain[1].lower() in FILE_ENDINGS:
+        mailbox, ending = MAILBOX.search(text, max(0, domain.start() - 64), domain.start()), domain[1].lower()
+        if not mailbox or ending in FILE_ENDINGS:
             continue
         start = mailbox.start()
-        before = text[start - 1 : start]
-        start += before == "\\" and start + 1 < domain.start()  # keep an escape such as \n whole
-        # In code, x@self.weight is a matrix product: go by the ending, or by the quotes or comment around it.
-        line = text[max(0, start - 80) : start].rpartition("\n")[2]
-        if not code or domain[1].lower() in COMMON_ENDINGS or re.search(r"""["'<]$|#|//|^ *\*|[Aa]uthor""", line):
+        if text[start - 1 : start] == "\\" and start + 1 < domain.start():  # keep an escape such as \n whole
+            start += 1
+        line, after = text[max(0, start - 80) : start].rpartition("\n")[2], text[domain.end() : domain.end() + 2]
+        if LOGIN.search(line) or after in (":/", ":~") or (line.endswith("/") and re.search(r"\d{8}", mailbox[0])):
+            continue  # a user of a host, or a message's id in an archive's address
+        # x@self.weight and q@k.transpose() are matrix products.
+        called = after[:1] in ("(", "[") and after.isascii()
+        product = domain[0].startswith(("@self.", "@this.")) or (called and (ending != "com" or in_program(start)))
+        plausible = (len(ending) == 2 or ending in RARER_ENDINGS) and not in_program(start)
+        if not product and (
+            ending in COMMON_ENDINGS or plausible or EMAIL_LABEL.search(line) or line[-1:] in ("'", '"')
+        ):
             yield start, domain.end(), "email"
-
-
-def id_check_digit(digits: str) -> str:
-    """ISO 7064 MOD 11-2, as in GB 11643."""
-    return "10X98765432"[sum(int(digit) * 2 ** (17 - i) for i, digit in enumerate(digits[:17])) % 11]
-
-
-def numbers(text: str) -> Iterator[Span]:
-    in_code = None
-    for run in LONG_NUMBER.finditer(text):
-        for match in NUMBER_SHAPES.finditer(text, max(0, run.start() - 6), run.end() + 2):
-            if match["id_number"] and match[0][17].upper() != id_check_digit(match[0]):
-                continue
-            if not match["id_number"] and match[0].replace(" ", "").endswith("00000"):  # an amount
-                continue
-            in_code = in_code or code_spans(text)
-            constant = (
-                match["mobile"]
-                and match[0].isdigit()
-                and text[max(0, match.start() - 3) : match.start()].rstrip()[-1:] in "=(,[{*+-/%"
-            )
-            if not (constant and in_code(match.start())):
-                yield match.start(), match.end(), str(match.lastgroup)
 
 
 def looks_random(value: str, changes: int = 1) -> bool:
@@ -92,14 +76,19 @@ def looks_random(value: str, changes: int = 1) -> bool:
     return len(re.findall(r"[0-9](?=[A-Za-z])|[a-z](?=[A-Z]{2})", value)) >= changes and len(set(value)) >= 8
 
 
-def secrets(text: str, code: bool) -> Iterator[Span]:
-    for pattern in KEYS:
-        yield from ((*match.span(1), "key") for match in pattern.finditer(text) if looks_random(match[1]))
+def secrets(text: str, in_program: Callable[[int], bool]) -> Iterator[Span]:
+    for start, pattern in KEYS.items():
+        for match in pattern.finditer(text) if start in text else ():  # `in` scans several times as fast
+            issued = match[1].isalnum() and len(set(match[1])) >= 8 and not match[0].startswith(("Bearer", "sk"))
+            if (issued or looks_random(match[1])) and "EXAMPLE" not in match[1]:
+                yield *match.span(1), "key"
     for value in SECRET_VALUE.finditer(text):
         if name := SECRET_NAME.search(text, max(0, value.start() - 36), value.start()):
-            doubtful = name[1] or (code and not value[1])  # `key` names much else, and bare words in code are variables
+            # `key` names much else, and bare words in code are variables.
+            doubtful = name[1] or (not value[1] and in_program(value.start()))
             if looks_random(value[2], 2 if doubtful else 1):
-                yield *value.span(2), "key"
+                in_query = "=" in value[2].rstrip("=") and re.search(r"&\w+=", value[2])  # the next parameter stays
+                yield value.start(2), value.start(2) + in_query.start() if in_query else value.end(2), "key"
     yield from ((*match.span(1), "key") for match in URL_PASSWORD.finditer(text) if not match[1].isalpha())
     for block in PRIVATE_KEY.finditer(text):
         lines = BASE64_LINE.finditer(text, *block.span(1))
@@ -107,13 +96,21 @@ def secrets(text: str, code: bool) -> Iterator[Span]:
 
 
 def find(text: str, code: bool = False, allowed: Sequence[str] = ()) -> list[Span]:
-    """Spans in order and not overlapping. In code, numbers are left alone."""
+    """Spans in order and not overlapping. Of code, fenced code too, only strings, comments and labelled values."""
+    program = cache(lambda: program_spans(text, code))  # most texts never need it
+
+    def in_program(position: int) -> bool:
+        return program()(position)
+
     spans: list[Span] = []
-    for start, end, kind in sorted([*emails(text, code), *secrets(text, code), *([] if code else numbers(text))]):
+    reached = 0
+    found = [*emails(text, in_program), *secrets(text, in_program), *numbers(text, in_program)]
+    for start, end, kind in sorted(found, key=lambda span: (span[0], -span[1])):
         value = text[start:end].lower()
         wanted = not any(fnmatchcase(value, pattern.lower()) for pattern in (*ALWAYS_ALLOWED, *allowed))
-        if wanted and not is_stand_in(text[start:end], kind) and (not spans or start >= spans[-1][1]):
+        if start >= reached and wanted and not is_stand_in(text[start:end], kind):
             spans.append((start, end, kind))
+        reached = max(reached, end)
     return spans
 
 
@@ -130,7 +127,7 @@ def stand_in(value: str, kind: str, number: int) -> str:
     tail = {"mobile": f"1380000{number % 10_000:04}", "american": f"20255501{number % 100:02}"}
     digits = tail.get(kind, f"5550{number % 1000:03}")
     kept = sum(map(str.isdigit, value)) - len(digits)  # the country or area code stays
-    replacement = iter([*re.findall(r"\d", value)[:kept], *digits])
+    replacement = iter([*re.findall(r"\d", value.translate(PLAIN))[:kept], *digits])
     return re.sub(r"\d", lambda match: next(replacement), value)
 
 
@@ -145,14 +142,27 @@ def mask(
     allowed: Sequence[str] = (),
     counts: Counter[str] | None = None,
     seen: dict[str, int] | None = None,
+    note: Note | None = None,
 ) -> str:
     """One value gets one stand-in throughout a text, or throughout the texts that share `seen`."""
-    seen, pieces, position = {} if seen is None else seen, [], 0
+    seen, edits = {} if seen is None else seen, []
     for start, end, kind in find(text, code, allowed):
         value = text[start:end]
-        identity = value.lower() if kind in ("email", "key") else re.sub(r"\D", "", value)[-10:]
-        pieces += [text[position:start], stand_in(value, kind, seen.setdefault(identity, len(seen) + 1))]
-        position = end
+        identity = value.lower() if kind in ("email", "key") else re.sub(r"\D", "", value.translate(PLAIN))[-10:]
+        edits.append(Edit(start, end, stand_in(value, kind, seen.setdefault(identity, len(seen) + 1))))
+        name = kind if kind in KINDS else "phone"
         if counts is not None:
-            counts[kind if kind in ("email", "key", "id_number") else "phone"] += 1
-    return "".join(pieces) + text[position:]
+            counts[name] += 1
+        if note:
+            note(name, text, edits[-1])
+    return applied(text, edits)
+
+
+def blot(text: str) -> str:
+    """For excerpts and file names, which have lost their context: whatever could be personal becomes as many •s."""
+    spans = [span[:2] for span in find(text)] + [match.span() for match in SUSPECT.finditer(text)]
+    characters = list(text)
+    for start, end in spans:
+        if not text[start:end].endswith("@example.com"):
+            characters[start:end] = "•" * (end - start)
+    return "".join(characters)

@@ -2,19 +2,44 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import batches
 import contamination
+import markup
 import privacy
+from cleaning import Edit, clean_prose
 from config.settings import Prepare
 from documents import Document
 from errors import UserError
-from markup import literal, table
+from markup import literal
 from shards import Stream
+from support.ownership import MARK
 
-EXAMPLES = 2  # for each rule and source
+EXAMPLES = 2  # for each rule or kind of edit, and each source
+CONTEXT = 40  # characters on each side of an edit
+MOST_UNREAD = 200
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """With nothing personal in it, be that in a text, a path or a message."""
+    return markup.table(
+        header, ([privacy.blot(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    )
+
+
+def in_context(kind: str, text: str, edit: Edit) -> str:
+    """The edit as before⟦old → new⟧after. It is blotted before it is cut, or half a value would get through."""
+    # Cleaned first, since a value may hide behind an entity or an invisible character.
+    left = clean_prose(f"|{text[max(0, edit.start - 300) : edit.start]}|", ["urls", "adverts"])[1:-1]
+    right = clean_prose(f"|{text[edit.end : edit.end + 300]}|", ["urls", "adverts"])[1:-1]
+    after = privacy.blot(left + edit.new + right)
+    new, old = after[len(left) : len(after) - len(right)], text[edit.start : edit.end]
+    old = "•••" if "•" in new else privacy.blot(old[:2000])[:120]
+    old = "".join(letter if letter.isprintable() or letter == "\n" else f"<U+{ord(letter):04X}>" for letter in old)
+    change = "•" * min(20, edit.end - edit.start) if kind in privacy.KINDS else f"{old} → {new[:120]}"
+    return f"{after[: len(left)][-CONTEXT:]}⟦{change}⟧{after[len(after) - len(right) :][:CONTEXT]}"
 
 
 @dataclass
@@ -22,9 +47,12 @@ class Tally:
     # Keyed by source, stage ("in", "cleaning", a rule, "train" or "val"), language and unit.
     counts: Counter[tuple[str, str, str, str]] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
-    masked: Counter[str] = field(default_factory=Counter)
+    edits: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind and source
     found: Counter[str] = field(default_factory=Counter)
     examples: dict[tuple[str, str], list[tuple[str, str]]] = field(default_factory=dict)
+    edit_examples: dict[tuple[str, str], list[tuple[str, str]]] = field(default_factory=dict)
+    unread: list[tuple[str, str]] = field(default_factory=list)  # files, and why
+    unused: dict[str, set[str]] = field(default_factory=dict)  # fields, by source
     bad: dict[str, tuple[int, list[tuple[int, str]]]] = field(default_factory=dict)
     clusters: list[tuple[int, list[str]]] = field(default_factory=list)
 
@@ -33,7 +61,7 @@ class Tally:
             self.counts[document.source, stage, document.lang, unit] += amount
 
     def read(self, document: Document, cleaned: list[str]) -> None:
-        size = len(document.text.encode())
+        size, document = len(document.text.encode()), replace(document, lang="")
         self.count(document, "in", documents=1, bytes=size)
         self.count(
             document,
@@ -42,6 +70,12 @@ class Tally:
             bytes=size - sum(len(p.encode()) for p in cleaned),
         )
 
+    def edit(self, source: str, origin: str, kind: str, text: str, edit: Edit) -> None:
+        self.edits[kind, source] += 1
+        shown = self.edit_examples.setdefault((kind, source), [])
+        if len(shown) < EXAMPLES and origin not in dict(shown):
+            shown.append((origin, in_context(kind, text, edit)))
+
     def drop(self, rule: str, document: Document, origin: str) -> None:
         self.shorten(rule, document, "", origin, document.text)
 
@@ -49,7 +83,7 @@ class Tally:
         self.count(document, rule, documents=not rest, bytes=len(document.text.encode()) - len(rest.encode()))
         shown = self.examples.setdefault((rule, document.source), [])
         if len(shown) < EXAMPLES:  # masked before it is cut, or half a value would get through
-            shown.append((origin, privacy.mask(example[:2000])[:200]))
+            shown.append((origin, privacy.blot(privacy.mask(example[:2000])[:300])[:200]))
 
     def keep(self, document: Document, split: str, tokens: int) -> None:
         text = document.text
@@ -57,11 +91,15 @@ class Tally:
         self.lengths[tokens.bit_length() // 2] += 1
 
     def add(self, other: "Tally") -> None:
-        for name in ("counts", "lengths", "masked", "found"):
+        for name in ("counts", "lengths", "edits", "found"):
             getattr(self, name).update(getattr(other, name))
         self.bad |= other.bad
-        for key, shown in other.examples.items():
-            self.examples[key] = (self.examples.get(key, []) + shown)[:EXAMPLES]
+        self.unread += other.unread
+        for source, fields in other.unused.items():
+            self.unused.setdefault(source, set()).update(fields)
+        for own, theirs in ((self.examples, other.examples), (self.edit_examples, other.edit_examples)):
+            for key, shown in theirs.items():
+                own[key] = (own.get(key, []) + shown)[:EXAMPLES]
 
     def total(self, unit: str, stages: Sequence[str], source: str | None = None, lang: str | None = None) -> int:
         return sum(
@@ -78,7 +116,8 @@ class Tally:
 
     def reasons(self) -> str:
         dropped = [f"{self.total('documents', [rule])} by {rule}" for rule in self.rules() if rule != "cleaning"]
-        return f"of {self.total('documents', ['in'])} read, " + (", ".join(dropped) or "none had text")
+        unread = "".join(f"; {name}: {reason.rstrip('.')}" for name, reason in self.unread[:1])
+        return f"of {self.total('documents', ['in'])} read, {', '.join(dropped) or 'none had text'}{unread}"
 
 
 KEPT = ("train", "val")
@@ -118,6 +157,22 @@ def language_rows(tally: Tally) -> Iterable[list[Any]]:
         yield [lang, documents, tally.total("documents", ["language"], lang=lang), tokens, share, *ratios]
 
 
+def source_language_table(tally: Tally) -> str:
+    languages = sorted(lang for lang in tally.names(2) if tally.total("documents", KEPT, lang=lang))
+    rows = [[source, *(tally.total("bytes", KEPT, source, lang) for lang in languages)] for source in tally.names(0)]
+    return table(["source", *languages], rows)
+
+
+def unread_text(tally: Tally) -> str:
+    counts = Counter(reason for _, reason in tally.unread)
+    shown, rows = Counter[str](), []
+    for name, reason in tally.unread:
+        shown[reason] += 1
+        if shown[reason] <= MOST_UNREAD:
+            rows.append([name, reason, counts[reason]])
+    return table(["file", "why", "files in all"], rows)
+
+
 def plan_text(settings: Prepare, streams: dict[str, Stream]) -> str:
     try:
         phases = batches.plan(settings, settings.seed, streams)
@@ -134,10 +189,9 @@ def plan_text(settings: Prepare, streams: dict[str, Stream]) -> str:
 
 def contamination_text(tally: Tally, settings: Prepare) -> str:
     index = contamination.load_index(tuple(settings.decontaminate))
-    short = len(index.names) - len(set(index.items.tolist()))
     return (
         f"{len(tally.found):,} of {len(index.names):,} items were found, and the documents that held them dropped. "
-        f"{short:,} items have fewer than {contamination.OVERLAP} words and cannot be found.\n\n"
+        f"{index.too_short:,} items have fewer than {contamination.SHORTEST} words, too few to tell from chance.\n\n"
     ) + table(["item", "documents"], sorted(tally.found.items()))
 
 
@@ -148,7 +202,16 @@ def write(tally: Tally, settings: Prepare, streams: dict[str, Stream]) -> tuple[
         [in_and_out(tally, source) for source in [*tally.names(0), None]],
     )
     if unchecked := [source for source in tally.names(0) if not tally.total("tokens", ["val"], source)]:
-        overview += f"\n\nNo validation text, as no document could be spared: {literal(', '.join(unchecked))}."
+        overview += (
+            f"\n\nNo validation text, as no document could be spared: {literal(privacy.blot(', '.join(unchecked)))}."
+        )
+    unused = [[source, ", ".join(sorted(fields))] for source, fields in tally.unused.items() if fields]
+    if tally.unread or unused:
+        named = {field for fields in tally.unused.values() for field in fields}
+        overview += f"\n\nNot used: {len(tally.unread):,} files and {len(named):,} fields, which the report names."
+        if "title" in named:
+            overview += " To train on titles too, add `--text_field title+text title+content`."
+    edits = [[*key, *example] for key, shown in sorted(tally.edit_examples.items()) for example in shown]
     lengths = [[f"{4**size // 2:,} to {2 * 4**size - 1:,}", count] for size, count in sorted(tally.lengths.items())]
     bad = [[name, count, line, reason] for name, (count, lines) in tally.bad.items() for line, reason in lines]
     examples = [[*key, *example] for key, shown in sorted(tally.examples.items()) for example in shown]
@@ -162,16 +225,20 @@ def write(tally: Tally, settings: Prepare, streams: dict[str, Stream]) -> tuple[
             ["language", "documents", "dropped", "tokens", "share", "characters/token", "bytes/token"],
             language_rows(tally),
         ),
+        "Bytes kept, by source and language": source_language_table(tally),
         "Lengths": table(["tokens", "documents"], lengths),
-        "Personal data masked": table(["kind", "values"], sorted(tally.masked.items())),
+        "Edits": table(["kind", "source", "edits"], [[*key, count] for key, count in sorted(tally.edits.items())]),
+        "Examples of edits": table(["kind", "source", "from", "before⟦old → new⟧after"], edits),
         "Largest duplicate clusters": table(
             ["copies", "kept", "dropped, such as"],
             [[size, kept, ", ".join(rest)] for size, (kept, *rest) in tally.clusters],
         ),
         "Evaluation items in the text": contamination_text(tally, settings) if settings.decontaminate else "",
+        f"Files not read (the first {MOST_UNREAD} for each reason)": unread_text(tally),
+        "Fields not used": table(["source", "fields"], unused),
         "Bad records skipped (the first 100 of each file)": table(["file", "bad in file", "line", "reason"], bad),
         "Examples of what was dropped": table(["rule", "source", "from", "text"], examples),
     }
     title = "# Data preview: the start of each source" if settings.preview else "# Data report"
     body = "".join(f"\n\n## {heading}\n\n{text}" for heading, text in sections.items() if text)
-    return overview, f"{title}{body}\n"
+    return overview, f"<!-- {MARK} -->\n{title}{body}\n"

@@ -8,6 +8,7 @@ import re
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
+from http.client import HTTPException
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -167,18 +168,25 @@ def remote_verdict(url: str, name: str, prompt: list[Message]) -> bool:
     body = json.dumps({"model": name, "messages": prompt, "temperature": 0}).encode()
     address = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
     request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
-    if key := os.environ.get("JUDGE_API_KEY"):
+    key = os.environ.get("JUDGE_API_KEY", "").strip()
+    if not re.fullmatch(r"[!-~]*", key):  # the HTTP library's own error would show it
+        raise UserError("JUDGE_API_KEY holds a space, a line break or a character that is not ASCII. Set it again.")
+    if key:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
+
+    def without_key(text: str) -> str:  # a server may repeat it
+        return text.replace(key, "JUDGE_API_KEY") if key else text
+
     try:
         with urllib.request.urlopen(request, timeout=300) as response:
             reply = str(json.load(response)["choices"][0]["message"]["content"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
         raise UserError(
-            f"no answer from the judge at {address} ({error}). Check --judge_name and JUDGE_API_KEY."
+            f"no answer from the judge at {address} ({without_key(str(error))}). Check --judge_name and JUDGE_API_KEY."
         ) from None
     found = set(re.findall(r"\b(PASS|FAIL)\b", reply.rpartition("</think>")[2].upper()))
     if len(found) != 1:
-        raise UserError(f"the judge replied {reply[:80]!r} instead of PASS or FAIL. Use another judge.")
+        raise UserError(f"the judge replied {without_key(reply)[:80]!r} instead of PASS or FAIL. Use another judge.")
     return found == {"PASS"}
 
 

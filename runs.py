@@ -2,15 +2,19 @@
 
 import re
 import zlib
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from errors import UserError
 from files import digest, locked, read_json, write_json
+from support.ownership import contents_of
 
 FORMAT_VERSION = 1
 SETTINGS, RECORD, CHECKSUMS = "settings.json", "training.json", "checksums.json"
+MARKER = ".onebee"
+LOG = re.compile(r"\.(?:log|out|err)$|(?:^|[-_.])(?:log|stdout|stderr)(?:\.txt)?$")
 RESULTS = ("model", "adapter")
 
 
@@ -93,9 +97,6 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def resume_point(run: Path) -> Path | None:
     """The finished model, or the checkpoint to go on from, or None for a new run."""
-    ours = (*RESULTS, "checkpoints", "metrics.jsonl")
-    if not (run / SETTINGS).exists() and (taken := [name for name in ours if (run / name).exists()]):
-        raise UserError(f"{run} holds {taken[0]}, but is not a onebee run. Choose another --out_dir.")
     return result_of(run) or newest_sound(run)
 
 
@@ -115,8 +116,25 @@ def check_changes(point: Path, identity: dict[str, Any], accept_changes: bool) -
         print(f"accepting these changes:{shown}")
 
 
-def claimed(run: Path) -> AbstractContextManager[None]:
-    return locked(run / ".lock", run)
+def is_run(folder: Path) -> bool:
+    """By its marker, or by its settings if 0.2 made it."""
+    if (folder / MARKER).exists():
+        return True
+    try:
+        return {"out_dir", "keep_last"} <= set(read_json(folder / SETTINGS))
+    except (UserError, OSError, TypeError):
+        return False
+
+
+@contextmanager
+def claimed(run: Path) -> Iterator[None]:
+    """For this job alone. A new run's folder may hold the log that its output goes to, and nothing else."""
+    foreign = [path for path in contents_of(run) if not (path.is_file() and LOG.search(path.name))]
+    if foreign and not is_run(run):
+        raise UserError(f"{run} holds {foreign[0].name}, and is not a onebee run. Give --out_dir a new folder.")
+    with locked(run / ".lock", run):
+        (run / MARKER).touch()
+        yield
 
 
 def begin(run: Path, step: int, settings: dict[str, Any]) -> None:

@@ -2,8 +2,11 @@
 
 import glob
 import hashlib
+import math
 import mmap
 from bisect import bisect_right
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -14,11 +17,13 @@ import numpy as np
 
 import tokenizer as tokenizing
 from errors import UserError
-from files import digest, read_json
-from sources import hub_data_set
+from files import digest, read_json, sha256
+from support.hub import hub_data_set
 from tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+HASHED_BYTES = 2**30  # data up to this size is checked whole when a run starts
+ZERO_RUN = 32
 LLM_C_MAGIC = (20240520, 20240801)
 
 
@@ -26,40 +31,43 @@ def dtype_for(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 65_536 else "<u4"
 
 
-class ShardWriter:
-    """Appends one stream's tokens to numbered files.
+def append_tokens(folder: Path, stream: str, tokens: np.ndarray, written: int, limit: int) -> None:
+    """After the stream's `written` tokens, in numbered files of at most `limit`."""
+    while len(tokens):
+        number, offset = divmod(written, limit)
+        head, tokens = np.split(tokens, [limit - offset])
+        with open(open_shard(folder, stream, number), "ab") as file:
+            file.write(head.data)
+        written += len(head)
 
-    A file's name ends in its hash, so a run whose data is replaced under it stops instead of reading on.
+
+def open_shard(folder: Path, stream: str, number: int) -> Path:
+    return folder / f"{stream.replace('/', '.')}.{number:05}.open"
+
+
+def listing(folder: Path, stream: str, tokens: int, limit: int) -> list[dict[str, Any]]:
+    """A stream's shards for the manifest.
+
+    A file's name will end in its hash, so a run whose data is replaced under it stops instead of reading on.
     """
+    shards = []
+    for number, start in enumerate(range(0, tokens, limit)):
+        path = open_shard(folder, stream, number)
+        hashed = sha256(path)
+        name = f"{folder.name}/{path.stem}.{hashed[:8]}.bin"
+        shards.append({"file": name, "tokens": min(limit, tokens - start), "sha256": hashed})
+    return shards
 
-    def __init__(self, folder: Path, stream: str, limit: int) -> None:
-        self.folder, self.stem, self.limit = folder, stream.replace("/", "."), limit
-        self.open = folder / f"{self.stem}.open"
-        self.shards: list[dict[str, Any]] = []
-        self.count, self.hash = 0, hashlib.sha256()
 
-    def write(self, tokens: np.ndarray) -> None:
-        while len(tokens):
-            head, tokens = np.split(tokens, [self.limit - self.count])
-            with open(self.open, "ab") as file:
-                file.write(head.data)
-            self.hash.update(head.data)
-            self.count += len(head)
-            if self.count == self.limit:
-                self.close()
+def name_shards(folder: Path, manifest: dict[str, Any]) -> None:
+    for shard in shards_in(manifest):
+        path = folder / shard["file"]
+        if not path.exists():
+            path.with_suffix("").with_suffix(".open").rename(path)
 
-    def close(self) -> list[dict[str, Any]]:
-        if self.count:
-            name = f"{self.stem}.{len(self.shards):05}.{self.hash.hexdigest()[:8]}.bin"
-            self.open.rename(self.folder / name)
-            entry = {
-                "file": f"{self.folder.name}/{name}",
-                "tokens": self.count,
-                "sha256": self.hash.hexdigest(),
-            }
-            self.shards.append(entry)
-            self.count, self.hash = 0, hashlib.sha256()
-        return self.shards
+
+def shards_in(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    return [shard for split in ("train", "val") for shards in manifest[split].values() for shard in shards]
 
 
 @lru_cache(maxsize=128)  # each map holds a file open, and macOS allows 256
@@ -80,6 +88,7 @@ class Stream:
     dtype: str
     id: str  # changes when the tokens do
     skip: int = 0  # tokens at the start of the first file that belong to another stream
+    prepared: bool = False  # then it has no long run of id 0, which shards made elsewhere may pad with
 
     @cached_property
     def starts(self) -> list[int]:
@@ -98,6 +107,9 @@ class Stream:
         shard, offset = self.locate(position)
         first, size = offset + (0 if shard else self.skip), min(count, self.sizes[shard] - offset)
         tokens = mapped(self.files[shard], self.dtype)[first : first + size]
+        if self.prepared and not tokens[: size - size % ZERO_RUN].reshape(-1, ZERO_RUN).any(1).all():
+            # Hashing 100B tokens at each start would take too long, and lost blocks of a file read as zeros.
+            raise UserError(f"{self.files[shard]} has zeros at token {first:,}. Copy it again, or rerun prepare.py.")
         return tokens if size == count else np.concatenate([tokens, self.read(position + size, count - size)])
 
 
@@ -124,6 +136,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def stream_id(shards: list[dict[str, Any]]) -> str:
+    return digest([shard["sha256"] for shard in shards])[:16]
+
+
 def streams_in(folder: Path, manifest: dict[str, Any], split: str) -> dict[str, Stream]:
     streams = {}
     for name, shards in manifest[split].items():
@@ -131,8 +147,40 @@ def streams_in(folder: Path, manifest: dict[str, Any], split: str) -> dict[str, 
         for file, size in zip(files, sizes, strict=True):
             if not file.is_file() or file.stat().st_size != size * np.dtype(manifest["dtype"]).itemsize:
                 raise UserError(f"{file} is missing or has the wrong size. Copy it again, or rerun prepare.py.")
-        streams[name] = Stream(files, sizes, manifest["dtype"], digest([shard["sha256"] for shard in shards])[:16])
+        streams[name] = Stream(files, sizes, manifest["dtype"], stream_id(shards), prepared=True)
     return streams
+
+
+def check_hashes(folder: Path, most_bytes: float = math.inf) -> None:
+    """Of every shard, unless they hold more than `most_bytes`."""
+    manifest = read_manifest(folder)
+    shards = shards_in(manifest)
+    if sum(shard["tokens"] for shard in shards) * np.dtype(manifest["dtype"]).itemsize > most_bytes:
+        return
+    with ThreadPoolExecutor() as pool:
+        for shard, hashed in zip(shards, pool.map(sha256, [folder / shard["file"] for shard in shards]), strict=True):
+            if hashed != shard["sha256"]:
+                raise UserError(f"{folder / shard['file']} is damaged. Copy it again, or rerun prepare.py.")
+
+
+def clean_files(folder: Path, split: str) -> Iterator[Path]:
+    """The kept documents of "train" or "val", as prepare.py wrote them. Before 0.3 it recorded no hashes of these."""
+    hashes = read_manifest(folder).get("clean", {})
+    names = list(hashes) or [path.name for path in sorted(folder.glob("clean/*.jsonl"))]
+    if not names or not all((folder / "clean" / name).exists() for name in names):
+        raise UserError(f"{folder} lacks text under clean/. Restore it, or name the text files instead.")
+    for name in sorted(name for name in names if name.endswith(".val.jsonl") == (split == "val")):
+        if hashes and sha256(folder / "clean" / name) != hashes[name]:
+            raise UserError(
+                f"{folder / 'clean' / name} has changed since it was prepared. Name the file itself to use it."
+            )
+        yield folder / "clean" / name
+
+
+def is_data_of(record: dict[str, Any], path: str) -> bool:
+    """Whether a prepared folder still holds what a model was pretrained on."""
+    found = {name: stream_id(shards) for name, shards in read_manifest(Path(path))["train"].items()}
+    return found == record["identity"]["data"]
 
 
 def open_prepared(folder: Path) -> Data:

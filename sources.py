@@ -4,84 +4,145 @@ import glob
 import json
 import os
 import re
-import shutil
 import sysconfig
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-from documents import CODE, HTML, PROSE, TABLES, suffix_of
+from documents import TABLES, Input
 from errors import UserError
+from markup import printable
+from privacy import mask
+from support import hub
+from support.kinds import HTML, PROSE, kind_by_name, suffix_of
 
-READABLE = TABLES | PROSE | HTML | CODE
 NO_TEXT = re.compile(r"(?:package(?:-lock)?|[tj]sconfig.*|composer|dataset_(?:infos?|dict)|state)\.json")
+NO_FILE = "a link to nothing, or no regular file"
 MOST_SOURCES = 100
 SAMPLES = Path(__file__).parent / "samples"
 SHARD_NUMBER = re.compile(r"(?:(?:^|[-_.])\d+(?:-of-\d+)?)+$")
-# Text is about three times its compressed size, and its tokens half of that. One source is held twice for a while.
-DISK_PER_DOWNLOADED_BYTE = 7
+# Text is about 2.6 times its compressed size. A prepared folder holds it, and its tokens at about half its size.
+UNPACKED, PREPARED = 2.6, 1.55
+
+Unread = list[tuple[str, str]]  # a file's name, and why it is not read
 
 
-@dataclass(frozen=True)
-class Input:
-    source: str
-    name: str  # as the user would write it
-    path: str  # where to read it
-    size: int
+def find(
+    specs: Sequence[str], exclude: Sequence[str] = (), unread: Unread | None = None, tables: bool = False
+) -> list[Input]:
+    """Each file once, grouped by source, the sources in the order given.
 
-
-def find(specs: Sequence[str], exclude: Sequence[str] = (), quiet: bool = False) -> list[Input]:
-    """Each file once, grouped by source, the sources in the order given."""
+    What is left out goes into `unread`, or else is printed. With `tables`, that is all but JSON, CSV and Parquet.
+    """
     found: dict[str, Input] = {}
+    unnamed: dict[str, Input] = {}
+    left_out: Unread = [] if unread is None else unread
     for spec in specs:
         named = re.fullmatch(r"([\w-]+)=(.+)", spec) if not glob.glob(spec) else None
         source, pattern = named.groups() if named else ("", spec)
-        listed = list(hub_files(pattern) if pattern.startswith("hf://") else local_files(pattern))
-        listed = [file for file in listed if not any(fnmatch(file.name, rule) for rule in exclude)]
-        usable = [file for file in listed if is_readable(file.name)]
-        if len({file.source for file in usable}) > MOST_SOURCES:  # a file for each document, not for each source
-            source = source or Path(os.path.commonpath([file.path for file in usable])).name
-        if not usable:
-            raise UserError(
-                f"{pattern} holds no file to read. Files end in {', '.join(sorted(TABLES | PROSE | HTML))} or "
-                "a source-code suffix, and may add .gz or .zst."
-            )
-        if not quiet and (others := [file.name for file in listed if not is_readable(file.name)]):
-            print(f"{pattern}: leaving out {len(others)} files of other kinds, such as {others[0]}")
+        listed = list(hub_files(pattern) if pattern.startswith("hf://") else local_files(pattern, left_out))
+        reasons = {file: reason_to_leave(file.name, exclude, tables) for file in listed}
+        left_out += [(file.name, reason) for file, reason in reasons.items() if reason]
+        usable = [file for file in listed if not reasons[file]]
+        one_of_many = len(specs) > 1 and Path(pattern).is_file()  # as from a shell's *
+        if not usable and (not one_of_many or (spec == specs[-1] and not found)):
+            endings = ", ".join(sorted(TABLES)) if tables else f"{', '.join(sorted(TABLES | PROSE | HTML))} or as code"
+            raise UserError(f"{pattern} holds no file to read. Files end in {endings}, and may add .gz or .zst.")
         for file in usable:
-            found.setdefault(
-                os.path.realpath(file.path), replace(file, source=re.sub(r"[^\w-]", "_", source or file.source))
-            )
-    order = {source: rank for rank, source in enumerate(dict.fromkeys(f.source for f in found.values()))}
-    return sorted(found.values(), key=lambda file: order[file.source])
+            if (real := os.path.realpath(file.path)) in found:
+                left_out += [(file.name, "the same file as another")] if file.name != found[real].name else []
+                continue
+            found[real] = replace(file, source=source or file.source)
+            if not source and one_of_many:
+                unnamed[real] = file
+        if not source:
+            found |= as_one_source({os.path.realpath(file.path): file for file in usable})
+    found |= as_one_source(unnamed)
+    if unread is None:
+        say_unread(left_out)
+    # A source's name ends up on the model card, so it keeps no personal data from a file's name.
+    files = [replace(file, source=re.sub(r"[^\w-]", "_", mask(file.source))) for file in found.values()]
+    order = {source: rank for rank, source in enumerate(dict.fromkeys(file.source for file in files))}
+    return sorted(files, key=lambda file: order[file.source])
 
 
-def is_readable(name: str) -> bool:
-    return suffix_of(name) in READABLE and not NO_TEXT.fullmatch(Path(name).name)
+def as_one_source(files: dict[str, Input]) -> dict[str, Input]:
+    """Very many sources are really a file for each document. They take their common folder's name."""
+    if len({file.source for file in files.values()}) <= MOST_SOURCES:
+        return {}
+    name = Path(os.path.commonpath([file.path for file in files.values()])).name or "text"
+    return {real: replace(file, source=name) for real, file in files.items()}
 
 
-def local_files(pattern: str) -> Iterator[Input]:
+def say_unread(unread: Unread) -> None:
+    for reason in dict.fromkeys(reason for _, reason in unread):
+        names = [name for name, why in unread if why == reason]
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        print(printable(f"not read ({reason}): {', '.join(names[:5])}{more}"))
+
+
+def reason_to_leave(name: str, exclude: Sequence[str], tables: bool) -> str:
+    if any(fnmatch(name, rule) for rule in exclude):
+        return "excluded"
+    if NO_TEXT.fullmatch(Path(name).name) or (name.startswith("hf://") and suffix_of(name) == ".md"):
+        return "describes a package or data set"
+    return "" if suffix_of(name) in TABLES or (kind_by_name(name) and not tables) else "of another kind"
+
+
+def shown(path: Path) -> str:
+    return str(path).encode(errors="replace").decode()
+
+
+def files_below(top: Path, unread: Unread) -> list[Path]:
+    """Follows links, but enters each folder once, and none that holds `top`."""
+    paths, entered, waiting = [], set(top.resolve().parents), [top]
+    while waiting:
+        path = waiting.pop()
+        if path.name.startswith(".") and path != top:
+            unread.append((shown(path), "hidden"))
+        elif path.is_file():
+            paths.append(path)
+        elif not path.is_dir():
+            unread.append((shown(path), NO_FILE))
+        elif path.resolve() in entered:
+            unread.append((shown(path), "a link to a folder above it, or to one that is read already"))
+        else:
+            entered.add(path.resolve())
+            waiting += sorted(path.iterdir(), key=lambda inner: (inner.is_symlink(), inner.name), reverse=True)
+    return sorted(paths, key=str)
+
+
+def matches_of(pattern: Path, unread: Unread) -> list[Path]:
+    """glob's own ** would go round a circle of links for ever."""
+    if "**" not in pattern.parts:
+        return sorted(map(Path, glob.glob(str(pattern))))
+    place, matches = pattern.parts.index("**"), []
+    ending = "/".join(part for part in pattern.parts[place:] if part != "**") or "*"
+    for top in map(Path, sorted(glob.glob(str(Path(*pattern.parts[:place]))))):
+        for path in files_below(top, unread):
+            inner = path.relative_to(top)
+            if any(part.match(ending) for part in (inner, *inner.parents[:-1])):
+                matches.append(path)
+    return matches
+
+
+def local_files(pattern: str, unread: Unread) -> Iterator[Input]:
     given = Path(pattern).expanduser()
-    matches = [given] if given.exists() else sorted(map(Path, glob.glob(str(given), recursive=True)))
+    matches = [given] if given.exists() else matches_of(given, unread)
     if not matches:
         raise UserError(f"{pattern} does not exist. Check the path.")
     for match in matches:
         if match.is_dir():
-            top = match
-            below = glob.glob("**", root_dir=match, recursive=True)  # follows links, skips hidden files
-            paths = [path for name in sorted(below) if (path := match / name).is_file()]
-        else:
+            top, paths = match, files_below(match, unread)
+        elif match.exists():
             top, paths = Path(re.split(r"[*?\[]", str(given))[0] + "_").parent, [match]
-        for path in paths:
-            yield Input(
-                source_name(path, top),
-                str(path).encode(errors="replace").decode(),
-                str(path.absolute()),
-                path.stat().st_size,
-            )
+        else:
+            unread.append((shown(match), NO_FILE))
+            continue
+        yield from (
+            Input(source_name(path, top), shown(path), str(path.absolute()), path.stat().st_size) for path in paths
+        )
 
 
 def source_name(path: Path, top: Path) -> str:
@@ -93,79 +154,27 @@ def source_name(path: Path, top: Path) -> str:
     return name or top.resolve().name or "text"
 
 
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the Hub client passes on whatever its HTTP library raises
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise UserError(
-            f"cannot get {name} from the Hugging Face Hub ({reason}). Check the name, your connection and "
-            "`hf auth login`; HF_ENDPOINT names a mirror."
-        ) from None
-
-
-def hub_data_set(name: str) -> str:
-    """OWNER/NAME of an hf://datasets/ path, and nothing for any other."""
-    return "/".join(name.split("/")[3:5]) if name.startswith("hf://") else ""
-
-
 def hub_files(pattern: str) -> Iterator[Input]:
-    from huggingface_hub import HfFileSystem
-
-    parts = pattern.split("/")
-    if len(parts) < 5 or parts[2] != "datasets":
-        raise UserError(f"{pattern} should read hf://datasets/OWNER/NAME[@REVISION][/PATH].")
-    with hub_errors(pattern):
-        hub: Any = HfFileSystem()
-        listing = hub.glob(pattern, detail=True) if glob.has_magic(pattern) else hub.find(pattern, detail=True)
-    for name, entry in sorted(listing.items()):
-        if entry["type"] == "file" and suffix_of(name) not in (".md", ""):  # not the data set's card
-            yield Input(parts[4].split("@")[0], f"hf://{name}", f"hf://{name}", entry["size"])
+    for name, path, size in hub.listing(pattern):
+        yield Input(pattern.split("/")[4].split("@")[0], name, path, size)
 
 
-def download(inputs: list[Input], output: Path | None) -> list[Input]:
-    """States the sizes, then fetches Hub files into the Hub cache. A second call resumes."""
-    remote = [file for file in inputs if file.path.startswith("hf://")]
-    if not remote:
-        return inputs
-    from huggingface_hub import HfFileSystem, constants, hf_hub_download, try_to_load_from_cache
+def text_bytes(file: Input) -> int:
+    """About."""
+    return round(file.size * (UNPACKED if file.name.lower().endswith((".gz", ".zst", ".parquet")) else 1))
 
-    with hub_errors(remote[0].name):
-        places: dict[Input, Any] = {file: HfFileSystem().resolve_path(file.path) for file in remote}
-    wanted = {
-        file: {
-            "repo_id": at.repo_id,
-            "filename": at.path_in_repo,
-            "revision": at.revision,
-            "repo_type": "dataset",
-        }
-        for file, at in places.items()
-    }
-    missing = sum(file.size for file in remote if not isinstance(try_to_load_from_cache(**wanted[file]), str))
-    prepared = DISK_PER_DOWNLOADED_BYTE * sum(file.size for file in remote) if output else 0
-    cache = Path(constants.HF_HUB_CACHE)
-    for source in dict.fromkeys(file.source for file in remote) if missing or output else ():
-        sizes = [file.size for file in remote if file.source == source]
-        print(f"{source}: {len(sizes)} files, {sum(sizes) / 1e9:.2f} GB")
-    preparing = f"; to prepare: about {prepared / 1e9:.2f} GB in {output}" if output else ""
-    if missing or output:
-        print(f"to download: {missing / 1e9:.2f} GB into {cache}{preparing}")
-    needed: dict[int, int] = {}
-    for folder, size in ((cache, missing), (output or cache, prepared)):
-        existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-        disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
-        needed[disk] = needed.get(disk, 0) + size
-        if needed[disk] > free:
-            raise UserError(
-                f"the disk of {folder} has {free / 1e9:.0f} GB free and needs {needed[disk] / 1e9:.0f} GB. "
-                "Set HF_HOME or --data to a larger disk, or name fewer files."
-            )
-    local = {}
-    for file in remote:
-        with hub_errors(file.name):
-            local[file] = replace(file, path=hf_hub_download(**wanted[file]))
-    return [local.get(file, file) for file in inputs]
+
+def to_download(inputs: list[Input]) -> list[Input]:
+    return [file for file in inputs if file.path.startswith("hf://") and not hub.is_cached(file.path)]
+
+
+def download(inputs: list[Input], output: Path | None = None) -> list[Input]:
+    """Fetches Hub files into the Hub's cache, if there is room for them and for the `output` made of them."""
+    if missing := sum(file.size for file in to_download(inputs)):
+        print(f"to download: {missing / 1e9:.2f} GB into {hub.cache_folder()}")
+        prepared = [(output, round(PREPARED * sum(map(text_bytes, inputs))))] if output else []
+        hub.check_room([(hub.cache_folder(), missing), *prepared])
+    return [replace(file, path=hub.fetch(file.path)) if file.path.startswith("hf://") else file for file in inputs]
 
 
 def built_in(scratch: Path) -> list[Input]:
@@ -192,5 +201,5 @@ def model_folder(name: str, weights: bool = True) -> Path:
 
     patterns = ["*config.json", "tokenizer.json", "chat_template.jinja", "README.md"]
     patterns += ["model*.safetensors*", "adapter_model.safetensors"] if weights else []
-    with hub_errors(name), disable_progress_bars():
+    with hub.hub_errors(name), disable_progress_bars():
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))

@@ -22,7 +22,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 import config
 import sources
 from config.settings import TokenizerCommand
-from documents import read_documents
+from documents import Input, read_documents, say_unused
 from errors import UserError, plain_errors
 from files import digest, read_json, write_json, write_text
 from mixing import shares
@@ -214,14 +214,14 @@ def check(tokenizer: Tokenizer, documents: Iterable[tuple[str, str, str]]) -> No
     print(f"round trip exact on all {sum(row[0] for row in totals.values()):,} documents")
 
 
-def labelled(inputs: list[sources.Input], settings: TokenizerCommand) -> Iterator[tuple[str, str, str]]:
+def labelled(inputs: list[Input], settings: TokenizerCommand, unused: set[str]) -> Iterator[tuple[str, str, str]]:
     """Yields (file and line, source/language, text), the text as it is in the file."""
     from filters import label_of
 
     for file in inputs:
-        for line, suffix, document in read_documents(file.path, file.source, settings):
-            if text := document.text:
-                yield f"{file.name}, line {line}", f"{file.source}/{label_of(text, suffix)}", text
+        for raw in read_documents(file, settings, unused=unused):
+            if text := raw.document.text:
+                yield raw.origin, f"{file.source}/{label_of(raw)}", text
 
 
 def main() -> None:
@@ -232,13 +232,14 @@ def main() -> None:
     loaded = load(settings.tokenizer) if settings.action == "check" else None
     with tempfile.TemporaryDirectory() as scratch:
         inputs = sources.find(settings.input) if settings.input else sources.built_in(Path(scratch))
-        sizes: Counter[str] = Counter()
-        for _, stream, text in labelled(inputs, settings):
+        sizes, unused = Counter[str](), set[str]()
+        for _, stream, text in labelled(inputs, settings, unused):
             sizes[stream] += len(text.encode())
+        say_unused("--input", unused)
         if not sizes:
             raise UserError(f"{', '.join(settings.input)} holds no text.")
         rates = sampling_rates(sizes, settings.mix, settings.tokenizer_bytes)
-        documents = labelled(inputs, settings)
+        documents = labelled(inputs, settings, unused)
         if loaded:
             check(loaded, (row for row in documents if rng.random() < rates.get(row[1], 0)))
             return

@@ -140,19 +140,19 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         world.say(f"going on from step {progress.step} of {start}")
     if progress.half != half:
         progress.loss_scale, progress.half = FP16_START_SCALE if half else 1.0, half
-    passed = {step for step in progress.milestones if task.origin < step <= progress.step}  # kept, whatever changes
+    passed = {step for step in progress.milestones if runs.checkpoint_path(run, step).exists()}  # whatever changes
     milestones = passed | task.milestones | set(settings.milestones)
     progress.milestones = sorted(milestones)
     state_bytes = sum(4 * tensor.numel() for tensor in state.values())
     world.from_first(lambda: checkpoint.check_disk(run, state_bytes * (settings.keep_last + len(milestones) + 2)))
     world.from_first(lambda: runs.begin(run, progress.step, asdict(settings)))
-    saver = checkpoint.Saver(run, world, settings.keep_last, milestones)
+    saver = checkpoint.Saver(run, world, settings.keep_last, milestones, progress.step)
     monitor = Monitor(run, world, model.dtype, progress.step, task.steps, settings.tensorboard)
     prompts = [task.encode_prompt(prompt)[-(model.shape.max_len // 2) :] for prompt in settings.prompts]
-    saved_step, saved_at, bad_steps = progress.step, time.monotonic(), 0
+    saved_at, bad_steps = time.monotonic(), 0
 
     def save(sample: bool = True) -> None:
-        nonlocal saved_step, saved_at
+        nonlocal saved_at
         if sample:
             with evaluating(model):
                 samples = complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64, cuda_graphs=False))
@@ -160,13 +160,17 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
                 monitor.write("samples", {"step": progress.step, "prompt": prompt, "text": text})
         monitor.flush()
         snapshot = asdict(progress)
-        saver.save(progress.step, state, lambda folder: describe(folder, task, snapshot))
-        saved_step, saved_at = progress.step, time.monotonic()
+        saver.save(
+            progress.step, state, lambda folder: describe(folder, task, snapshot | {"milestones": sorted(milestones)})
+        )
+        saved_at = time.monotonic()
 
     def save_or_fail() -> None:
-        if not saver.wait() or saved_step < progress.step:
+        saver.wait()
+        if saver.saved_step < progress.step:
             save(sample=False)
-        if not saver.wait():
+            saver.wait()
+        if saver.saved_step < progress.step:
             raise UserError(f"could not save to {run}. Make room there; the same command then resumes.")
 
     steps = read_ahead(task, progress.step + 1, world.device)
@@ -184,7 +188,7 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
                 if not bad_steps:
                     save_or_fail()
                 saver.wait()
-                world.say(f"stopped after step {progress.step}; the same command resumes from step {saved_step}")
+                world.say(f"stopped after step {progress.step}; the same command resumes from step {saver.saved_step}")
                 return
             progress.step, progress.tokens, progress.rate = number, progress.tokens + step.tokens, rate
             progress.loss_scale *= 2 if half and number % FP16_GROWTH_STEPS == 0 else 1
@@ -196,8 +200,8 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
             if bad_steps >= settings.max_bad_steps:
                 saver.wait()
                 raise UserError(
-                    f"{bad_steps} steps in a row were not finite; the checkpoints up to step {saved_step} are intact. "
-                    "Lower --lr or set --skip_steps, with --accept_changes. See docs/troubleshooting.md."
+                    f"{bad_steps} steps in a row were not finite; the checkpoints up to step {saver.saved_step} are "
+                    "intact. Lower --lr or set --skip_steps, with --accept_changes. See docs/troubleshooting.md."
                 )
 
             last = number == task.steps
@@ -211,7 +215,9 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
                 if progress.validation:
                     monitor.validated(number, progress.validation)
             due = number in milestones | task.save_steps or (settings.save_every and number % settings.save_every == 0)
-            overdue = world.any(0 < settings.save_minutes * 60 < time.monotonic() - saved_at)
+            overdue = world.any(
+                0 < settings.save_minutes * 60 < time.monotonic() - saved_at or number >= saver.retry_step
+            )
             if (last or due or overdue) and not bad_steps:
                 save()
             monitor.draw()

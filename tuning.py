@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -195,18 +195,52 @@ def validate(model: Decoder, rows: Rows, beta: float, capacity: int, world: Worl
     return {"val_loss": total.item() / sum(row.answer_tokens for row in rows.val)}
 
 
-def task_of(model: Decoder, tokenizer: Tokenizer, rows: Rows, settings: Finetune, world: World) -> Task:
-    per_epoch = math.ceil(len(rows.train) / settings.batch_size)
-    steps, shape = max(1, round(settings.epochs * per_epoch)), model.shape
+class Place(NamedTuple):
+    """After so many steps, the rows of an epoch's order before `row` have been trained on."""
+
+    step: int = 0
+    epoch: int = 0
+    row: int = 0
+
+
+def batch_span(number: int, start: Place, count: int, batch_size: int) -> tuple[int, int, int]:
+    """The epoch of a step after `start`, and its first row and end in that epoch's order. Batches are even."""
+    epoch, first, index = start.epoch, start.row, number - start.step - 1
+    batches = math.ceil((count - first) / batch_size)
+    if index >= batches:
+        index, batches = index - batches, math.ceil(count / batch_size)
+        epoch, first, index = epoch + 1 + index // batches, 0, index % batches
+    size, longer = divmod(count - first, batches)
+    return epoch, first + index * size + min(index, longer), first + (index + 1) * size + min(index + 1, longer)
+
+
+def place_of(record: dict[str, Any], count: int, batch_size: int) -> Place:
+    """Where batches are cut from when a run resumes: anew from where it stopped, if they have changed."""
+    start, step = Place(*record.get("place", ())), record["progress"]["step"]
+    before = record["stage"]["rows"], record["identity"]["batch_size"]
+    if before == (count, batch_size):
+        return start
+    epoch, row, _ = batch_span(step + 1, start, *before)
+    return Place(step, epoch, row * count // before[0])
+
+
+def task_of(
+    model: Decoder, tokenizer: Tokenizer, rows: Rows, settings: Finetune, world: World, start: Place | None = None
+) -> Task:
+    start, count, shape = start or Place(), len(rows.train), model.shape
+    per_epoch = math.ceil(count / settings.batch_size)
+    epoch_end = start.step + math.ceil((count - start.row) / settings.batch_size)
+    origin = epoch_end - (start.epoch + 1) * per_epoch  # where a run at this batch size would have begun
+    steps = max(start.step, origin + max(1, round(settings.epochs * per_epoch)))
     passes = 6 if settings.method in ("full", "qat") else 4  # a frozen matrix needs no gradient of its own
 
     @lru_cache(1)
-    def order(epoch: int) -> list[np.ndarray]:
-        return np.array_split(np.random.RandomState([settings.seed, epoch]).permutation(len(rows.train)), per_epoch)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.RandomState([settings.seed, epoch]).permutation(count)
 
     def rows_at(number: int) -> list[Row]:
-        epoch, place = divmod(number - 1, per_epoch)
-        return [rows.train[index] for index in order(epoch)[place]]
+        epoch, first, end = batch_span(number, start, count, settings.batch_size)
+        return [rows.train[index] for index in order(epoch)[first:end]]
 
     def batch(number: int) -> Step:
         chosen = rows_at(number)
@@ -218,7 +252,7 @@ def task_of(model: Decoder, tokenizer: Tokenizer, rows: Rows, settings: Finetune
             micro_batches, len(chosen) if rows.pairs else answers, tokens, flops, "dpo" if rows.pairs else "sft"
         )
 
-    epoch_ends = set(range(per_epoch, steps, per_epoch))
+    epoch_ends = set(range(epoch_end, steps, per_epoch))
     return Task(
         model,
         tokenizer,
@@ -229,7 +263,8 @@ def task_of(model: Decoder, tokenizer: Tokenizer, rows: Rows, settings: Finetune
         validate=lambda: validate(model, rows, settings.dpo_beta, settings.micro_tokens, world),
         describe_batch=lambda number: [row.origin for row in rows_at(number)],
         encode_prompt=lambda text: chat.prompt_ids(tokenizer, [{"role": "user", "content": text}]),
-        record={},
+        record={"place": start},
+        origin=origin,
         eval_steps=epoch_ends,
         save_steps=epoch_ends,
     )

@@ -99,6 +99,8 @@ def loader(label, folder, first):
 
     with timed(f"loader's first batch, {label}"):
         streams = shards.open_prepared(folder).train
+        for stream in streams.values():
+            stream.prepared = first == 1  # the sparse files are all zeros, which the loader would refuse
         phases = batches.plan(Plan(total_tokens=10**11), 0, streams)
         read(first)
     started = time.perf_counter()

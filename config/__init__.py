@@ -16,7 +16,7 @@ SHIPPED = Path(__file__).parent
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def parse(kind: type[Settings], usage: str | None, argv: list[str] | None = None) -> Settings:
+def parse(kind: type[Settings], usage: str | None, argv: list[str] | None = None, quiet: bool = False) -> Settings:
     """Arguments before the first flag fill the settings that `kind.positional` names."""
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or "-h" in argv:
@@ -24,18 +24,23 @@ def parse(kind: type[Settings], usage: str | None, argv: list[str] | None = None
         sys.exit(0)
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
     flags = from_flags(argv, known, getattr(kind, "positional", ()))
+    for name in sorted(flags.keys() & getattr(kind, "not_read", set())):  # a config file may serve two commands
+        raise UserError(f"--{name} is not read by this command. Leave it out, or see --help.")
     path = flags.get("config", known["config"].default if "config" in known else "")
     settings = kind(**(from_file(path, known) if path else {}) | flags)
     for name, field in known.items():
         if field.metadata["required"] and not getattr(settings, name):
             raise UserError(f"{name} is needed: {field.metadata['help']}. See --help.")
+    for name, reason in getattr(settings, "idle", dict)().items():
+        if name in flags and not quiet:
+            print(f"--{name} is not used {reason}", file=sys.stderr)
     return settings
 
 
 def precheck(kind: type, usage: str | None) -> None:
     """Answers --help and mistyped settings at once, before the seconds that importing torch takes."""
     with plain_errors():
-        parse(kind, usage)
+        parse(kind, usage, quiet=True)
 
 
 def values_of(settings: Any, *groups: type) -> dict[str, Any]:
@@ -148,7 +153,7 @@ def convert(value: Any, kind: Any, least: float, most: float) -> Any:
 
 
 def help_text(kind: type, usage: str) -> str:
-    current = {field.name: field for field in fields(kind)}
+    current = {field.name: field for field in fields(kind) if field.name not in getattr(kind, "not_read", ())}
     lines = [usage.strip()]
     for group in filter(is_dataclass, kind.__mro__):
         own = [current.pop(name) for name in group.__annotations__ if name in current]

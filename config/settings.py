@@ -1,7 +1,7 @@
 """Every setting, with its type, its default and a line of help."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
 from schedules import SCHEDULES
@@ -19,12 +19,23 @@ def setting(default: Any, help: str, least: float = 0, most: float = math.inf, r
     return field(default=default, metadata=metadata)
 
 
+def names_in(*groups: Any) -> set[str]:
+    return {field.name for group in groups for field in fields(group)}
+
+
+def unless(condition: Any, reason: str, names: Any) -> dict[str, str]:
+    """For a command's `idle`: the flags that it names as unused. Those in its `not_read` it refuses."""
+    return {} if condition else dict.fromkeys(sorted(names.split() if isinstance(names, str) else names), reason)
+
+
 @dataclass
 class Reading:
     """Reading your files"""
 
-    text_field: list[str] = setting(["text", "content", "code"], "a record's text is the first of these it has")
-    encoding: str = setting("utf-8", "encoding of the files, such as gb18030 for GBK")
+    text_field: list[str] = setting(
+        ["text", "content", "code"], "the first that a record has; a.b reaches in, a+b joins"
+    )
+    encoding: str = setting("utf-8", "of all the files but web pages, such as gb18030 for GBK")
 
 
 @dataclass
@@ -43,7 +54,7 @@ class Corpus(Reading):
     max_perplexity: float = setting(1000.0, "prose above this, under perplexity_model, is dropped", least=1)
     allow_personal: list[str] = setting([], "values or patterns never masked, such as '*@my.org'")
     dedup_threshold: float = setting(0.8, "Jaccard similarity of near duplicates", least=0.3, most=0.95)
-    decontaminate: list[str] = setting([], "evaluation files; text that shares 13 words with an item is dropped")
+    decontaminate: list[str] = setting([], "evaluation files; a document that holds one of their items is dropped")
     val_share: float = setting(0.001, "share of each source held out for validation", most=0.5)
     val_min_bytes: int = setting(200_000, "floor on that, up to a twentieth of the source")
     tokenizer: str = setting("", "use this tokenizer.json, model folder or Hub name instead of training one")
@@ -126,13 +137,22 @@ class Pretrain(Size, Plan, Optimization, Operation, Corpus):
     """One config serves prepare.py and train.py"""
 
     positional: ClassVar = ("config",)
+    not_read: ClassVar = names_in(Corpus) - {"tokenizer", "val_share", "vocab_size"} | {
+        "workers",
+        "preview",
+        "overwrite",
+    }
     config: str = setting("", "Python file of assignments to these settings", required=True)
     data: str = setting("", "the prepared folder; for train.py also a glob of .bin shards", required=True)
-    workers: int = setting(0, "processes for prepare.py; 0 for all cores")
-    preview: bool = setting(False, "prepare.py: only report on a sample of each source")
+    workers: int = setting(0, "processes; 0 for all cores")
+    preview: bool = setting(False, "only report on a sample of each source")
+    overwrite: bool = setting(False, "replace other prepared data in that folder, and unfinished work")
     # Unset, these follow pretraining.with_rules.
     lr: float = setting(None, "peak learning rate, of Muon too (default 0.045 / sqrt(width))")
     embedding_scale: float = setting(None, "multiplies the embedding's size and rate (default sqrt(width) / 2)", 1e-3)
+    decay: float = setting(
+        None, "last share, in which the rate falls to zero (default 0.6; with cosine, anneal)", most=1
+    )
     beta1: float = setting(None, "AdamW's first moment (default 0.9; 0.8 under 16,384 batch_tokens)", most=0.9999)
     beta2: float = setting(None, "AdamW's second moment (default 0.95; 0.99 under that)", most=0.9999)
     momentum: float = setting(None, "Muon's momentum (default 0.95; 0.9 under that)", most=0.9999)
@@ -144,7 +164,15 @@ class Pretrain(Size, Plan, Optimization, Operation, Corpus):
     eval_tokens: int = setting(262_144, "most validation tokens from each source and language", least=1)
     gpu: str = setting("", "for --dry_run: the GPU to plan for, such as h100")
     gpus: int = setting(8, "for --dry_run: how many", least=1)
-    show_step: int = setting(0, "train.py: print the text of this step's batch, and stop")
+    show_step: int = setting(0, "print the text of this step's batch, and stop")
+
+    def idle(self) -> dict[str, str]:
+        shape = names_in(Size) - {"rope_theta"} | {"embedding_scale"}
+        return (
+            unless(self.dry_run, "without --dry_run", "gpu gpus vocab_size")
+            | unless(not (self.init or self.branch), "when the model comes from --init or --branch", shape)
+            | unless("*" in self.data or self.data.endswith(".bin"), "with a prepared folder", "val_share")
+        )
 
 
 @dataclass
@@ -153,6 +181,18 @@ class Prepare(Pretrain):
 
     config: str = setting("config/tiny.py", "Python file of assignments to these settings")
     out_dir: str = setting("", "the run folder; only train.py uses it")
+    dry_run: bool = setting(False, "print the sizes to download and to write, and stop")
+    # The plan is read for the report's epochs.
+    not_read: ClassVar = (
+        names_in(Pretrain)
+        - names_in(Corpus, Plan)
+        - {"config", "data", "workers", "preview", "overwrite", "dry_run", "seed", "max_epochs"}
+    ) | {"z_loss"}
+
+    def idle(self) -> dict[str, str]:
+        return unless(not self.tokenizer, "with --tokenizer", "vocab_size tokenizer_bytes") | unless(
+            self.perplexity_model, "without --perplexity_model", "max_perplexity"
+        )
 
 
 @dataclass
@@ -186,7 +226,7 @@ class Finetune(Tuning, Optimization, Operation):
     base: str = setting("", "the model to start from", required=True)
     adapter_base: str = setting("", "if --base is an adapter whose own base has moved: where that is now")
     data: list[str] = setting([], "files of chats, or of preference pairs", required=True)
-    encoding: str = setting("utf-8", "encoding of the files, such as gb18030 for GBK")
+    encoding: str = setting("utf-8", "of all the files but web pages, such as gb18030 for GBK")
     micro_tokens: int = setting(None, "tokens in one forward pass on one rank (default 2,048; up to 8,192 on a GPU)", 1)
     preview: int = setting(0, "print so many rows with the trained tokens marked, and stop")
     price_per_hour: float = setting(0.0, "for --dry_run's budget")
@@ -201,6 +241,13 @@ class Finetune(Tuning, Optimization, Operation):
     activation_checkpointing: bool = setting(None, "recompute each block in backward (default if a GPU is too small)")
     eval_every: int = setting(0, "steps between validations, besides each epoch's")
 
+    def idle(self) -> dict[str, str]:
+        return (
+            unless(self.method != "full", "with --method full", "rank alpha dropout targets train_chat_tokens")
+            | unless(self.method != "qat", "with --method qat", "dropout")
+            | unless(self.dry_run, "without --dry_run", "price_per_hour")
+        )
+
 
 @dataclass
 class TokenizerCommand(Reading):
@@ -213,6 +260,9 @@ class TokenizerCommand(Reading):
     vocab_size: int = setting(65_536, "size of the tokenizer, control tokens included", least=300)
     tokenizer_bytes: int = setting(300_000_000, "most text to train or check on", least=1000)
     mix: dict[str, float] = setting({}, "shares of the sample by source or language; none for by size")
+
+    def idle(self) -> dict[str, str]:
+        return unless(self.action == "train", "by check", "vocab_size")
 
 
 @dataclass
@@ -243,6 +293,9 @@ class Instruct(Sampling, Reading):
     max_new_tokens: int = setting(384, "most tokens in a question or answer", least=1)
     device: Device = setting("auto", "where to run the model")
 
+    def idle(self) -> dict[str, str]:
+        return unless(self.model, "without --model", names_in(Sampling) - {"seed"} | {"device"})
+
 
 @dataclass
 class Evaluate(Sampling, Reading):
@@ -272,6 +325,18 @@ class Evaluate(Sampling, Reading):
     device: Device = setting("auto", "where to run")
     dtype: Dtype = setting(None, "precision (default bfloat16 on a GPU that has it, else float32)")
 
+    def idle(self) -> dict[str, str]:
+        model, sampling = {"adapter_base", "device", "dtype"}, names_in(Sampling)
+        read = {
+            "ppl": {"data", "limit", "seq_len", *names_in(Reading), *model},
+            "choice": {"data", "limit", "shots", "score", "train_data", *names_in(Reading), *model},
+            "rules": {"data", "limit", "encoding", "judge", "judge_name", "review", "review_size", *model, *sampling},
+            "sample": {"data", "train_data", "prompts", "as_chat", *names_in(Reading), *model, *sampling},
+            "chat": {"system", *model, *sampling},
+            "curves": {"picture"},
+        }[self.mode]
+        return unless(False, f"by {self.mode}", names_in(self) - read - {"mode", "models", "json"})
+
 
 @dataclass
 class Export:
@@ -294,3 +359,8 @@ class Export:
     train_data: list[str] = setting([], "for --audit: the pretraining text, if it has moved")
     accept: list[str] = setting([], "for --audit: ids of findings to keep knowingly")
     tag: str = setting("v1.0", "for --audit: the version tag")
+
+    def idle(self) -> dict[str, str]:
+        return unless(self.audit, "without --audit", "train_data accept tag") | unless(
+            not self.audit, "by --audit", "dtype gguf merge overwrite results license"
+        )

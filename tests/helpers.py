@@ -15,6 +15,7 @@ import runs
 from errors import UserError
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests/cases"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 # Ten steps of 7 rows, on sizes that 2 and 3 ranks do not divide.
 TINY = (
@@ -95,7 +96,7 @@ def rewind(folder, step):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in (".lock", ".onebee"))
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 

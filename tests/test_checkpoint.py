@@ -1,5 +1,6 @@
 import errno
 import json
+import math
 import os
 import random
 import shutil
@@ -16,6 +17,7 @@ from test_train import spoil
 import checkpoint
 import model as models
 import runs
+import train
 from errors import UserError
 
 WEIGHTS = "model/model.safetensors"
@@ -202,3 +204,23 @@ def test_format_1_still_opens(tmp_path, monkeypatch):
     model, tokenizer = models.load("tuned", adapter_base="base")
     logits = model(torch.tensor([tokenizer.encode("语言")]))[0, -1]
     assert logits.tolist() == pytest.approx(json.loads((ROOT / "tests/format_1/logits.json").read_text()), abs=1e-5)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_failed_save_is_tried_again_and_never_named(background, flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checkpoint, "BACKGROUND_DEVICES", ["cpu"] * background)
+    describe, save = train.describe, checkpoint.Saver.save
+
+    def failing(folder, task, progress):
+        if progress["step"] in failing_steps:
+            raise OSError(errno.EIO, "Input/output error")
+        describe(folder, task, progress)
+
+    monkeypatch.setattr(train, "describe", failing)
+    monkeypatch.setattr(checkpoint.Saver, "save", lambda saver, *rest: save(saver, *rest) or saver.wait())
+    failing_steps, options = {2}, ["--milestones", 2, "--keep_last", 1, "--decay", 0, "--anneal", 0]
+    run("train", *flags, *options)
+    assert steps_in(tmp_path / "run") == [3, 10]
+    failing_steps = set(range(3, 10))
+    spoil(monkeypatch, set(range(6, 11)), lambda objective, report: (objective * math.nan, report))
+    assert "up to step 2 are" in refused("train", *flags, "--save_every", 1, "--out_dir", tmp_path / "other")

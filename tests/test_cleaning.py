@@ -9,63 +9,117 @@ import dedup
 import filters
 import privacy
 from config.settings import Corpus
+from support.kinds import declared, kind_of
 
-
-@pytest.mark.parametrize(
-    ("dirty", "clean"),
-    [
-        ("详见https://example.com/a?b=1，然后继续。", "详见，然后继续。"),
-        ("See [the docs](https://example.com/a_(b)) or www.example.com/x.", "See the docs or ."),
-        ("![logo](https://example.com/a.png)Title", "Title"),
-        ("\x1b[32m红色\x1b[m\u200b文\x00字\ufeff", "红色文字"),
-        ("见https://example.com/x,2020年营收", "见,2020年营收"),
-        ("a&nbsp;&amp;&#20013; R&D &copy=1", "a &中 R&D &copy=1"),
-        ("ＡＢＣ１２３，好！！！！", "ABC123，好！"),
-        ("One.\nClick here to win\nTwo.\n\n\n\n扫码关注我们\nThree.", "One.\nTwo.\n\nThree."),
+# For each cleaner: text that must stay although it looks like that cleaner's business, and (dirty, clean) pairs.
+TRUE = {
+    "entities": ["R&D and a&b; &copy=1", "Use &notes; here.", "| a &#124; b |", "`&amp;` stays", "AT&T; P&G;"],
+    "invisible": ["A family: 👨\u200d👩\u200d👧", "می\u200cخواهم", "a\tb", "　　段首两个空格。", "x² ½ — ‘q’"],
+    "urls": [
+        "详见https://example.com/a?b=1，然后继续。",
+        "Run git clone https://example.org/a.git and open www.example.com/x.",
+        'It must be xmlns="http://www.w3.org/2000/svg" exactly.',
+        "Download it from:\nhttps://example.org/a.zip",
+        "下载地址：\n\n- https://example.org/a\n- https://example.org/b",
+        "curl -O \\\nhttps://example.org/a.zip",
+        "The file is at\nhttps://example.org/a\nand nowhere else.",
+        "See `the docs <https://example.org>`_.",
+        "The sign ![sum](https://example.org/s.png) means a sum.",
     ],
-)
-def test_prose_is_repaired(dirty, clean):
-    assert cleaning.clean_prose(dirty, []) == clean
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Use vector<int> and x², 好吗？……",
-        "点击上方的“运行”按钮。\n警方提醒：不要随意加微信好友或扫码关注。",
-        "```\nimport os\n\n\nx = 1\n```",
-        "A family: 👨\u200d👩\u200d👧",
-        "Run:\n\n```sh\ncurl https://example.com/?a=1&amp;b  # why???\n```\n\nor `GET https://example.com`.",
-        "Example:\n\n    url = 'https://example.com'\n\n  - nested\n    - list",
-        "A wrapped sentence that runs on and tells the reader to\nclick here to see what the program does next.",
+    "punctuation": [
+        "a ?? b, and ??? for lost letters",
+        "他愣住了。。。。。。",
+        "Wait... what?! 5!! is 15.",
+        "好！！！",
     ],
-)
-def test_structure_and_code_in_prose_are_left_alone(text):
+    "full_width": ["你好，世界！（括号）：；", "全角的Ａ与半角的A不同。", "`ＡＢ`"],
+    "adverts": [
+        "点击上方的“运行”按钮。\n警方提醒：不要随意加微信好友或扫码关注我们。",
+        "We use cookies to make the crust.",
+        "A wrapped sentence that runs on and tells the reader to\nsubscribe to our events in the handler.",
+        "- Subscribe to our queue",
+    ],
+    "blank_lines": ["One.\n\n\nTwo.", "```\nimport os\n\n\n\n\nx = 1\n```"],
+}
+DIRTY = {
+    "entities": [("didn&#39;t", "didn't"), ("a&nbsp;&amp;&#20013;", "a &中"), ("150&deg;C", "150°C")],
+    "invisible": [("\x1b[32m红色\x1b[m\u200b文\x00字\ufeff", "红色文字"), ("don\x92t\xa0go", "don’t go")],
+    "urls": [
+        ("See [the docs](https://example.com/a_(b)).", "See the docs."),
+        ("One.\n\n![logo](https://example.com/a.png)\n\nTwo.", "One.\n\nTwo."),
+        ("One.\nhttps://example.com/a\n- www.example.com/b\nTwo.", "One.\nTwo."),
+    ],
+    "punctuation": [("好！！！！！！！！", "好！！！")],
+    "full_width": [("ＡＢＣ１２３，好", "ABC123，好")],
+    "adverts": [("One.\nClick here to win\nTwo.", "One.\nTwo."), ("完。\n扫码关注我们\n下一篇。", "完。\n下一篇。")],
+    "blank_lines": [("One.\n\n\n\n\nTwo.", "One.\n\nTwo.")],
+}
+
+
+def among_paragraphs(rng, *pieces):
+    before, after = (rng.sample([*CHINESE, ENGLISH], rng.randint(0, 2)) for _ in range(2))
+    return ["\n\n".join([*before, piece, *after]) for piece in pieces]
+
+
+@pytest.mark.parametrize("cleaner", cleaning.CLEANERS)
+def test_true_text_comes_back_unchanged(cleaner):
+    rng = random.Random(0)
+    for _ in range(100):
+        pieces = rng.choices(TRUE[cleaner], k=2) + rng.choices(sum(TRUE.values(), []), k=2)
+        fenced = f"```sh\n{rng.choice(DIRTY[cleaner])[0]}\n```".replace("\x1b", "")
+        (text,) = among_paragraphs(rng, "\n\n".join(rng.sample([*pieces, fenced], 5)))
+        assert cleaning.clean_prose(text, []) == text
+
+
+@pytest.mark.parametrize("cleaner", cleaning.CLEANERS)
+def test_dirt_goes_and_each_edit_is_noted(cleaner):
+    rng = random.Random(0)
+    for _ in range(30):
+        dirty, clean = among_paragraphs(rng, *rng.choice(DIRTY[cleaner]))
+        noted = []
+        assert cleaning.clean_prose(dirty, [], lambda name, *_, noted=noted: noted.append(name)) == clean
+        assert cleaner in noted
+        assert cleaning.clean_prose(dirty, list(cleaning.CLEANERS)) == dirty
+
+
+def test_a_text_about_markup_keeps_its_entities():
+    text = "In HTML, write &lt; for the sign, and &amp; for the ampersand."
     assert cleaning.clean_prose(text, []) == text
 
 
 def test_kinds_are_told_without_a_file_name():
     samples = sample_documents()
-    assert {cleaning.kind_of(text, "") for text in samples["code"]} == {"code"}
-    assert {cleaning.kind_of(text, "") for text in [*CHINESE, ENGLISH]} == {"prose"}
-    assert cleaning.kind_of(f"{ENGLISH}\nimport pandas\n{ENGLISH}\n{ENGLISH}", "") == "prose"
-    assert cleaning.kind_of(samples["code"][0] + '"""\n```\nx\n```\n"""', "") == "code"
-    assert cleaning.kind_of(f"<div><p>{ENGLISH}</p></div>", "") == "html"
+    assert {kind_of(text) for text in samples["code"]} == {"code"}
+    assert {kind_of(text) for text in [*CHINESE, ENGLISH]} == {"prose"}
+    assert kind_of(f"{ENGLISH}\nimport pandas\n{ENGLISH}\n{ENGLISH}") == "prose"
+    assert kind_of(samples["code"][0] + '"""\n```\nx\n```\n"""') == "code"
+    assert kind_of(f"<div><p>{ENGLISH}</p></div>") == "html"
 
 
-def test_html_keeps_body_text_single_characters_and_code():
-    links = "".join(f'<a href="/{n}">Related story {n}</a> ' for n in range(9))
-    page = (
-        f"<html><body><nav>{links}</nav><script>track()</script><p>{ENGLISH}</p>"
-        "<p>请比较<code>cron</code>和<code>at</code>的区别</p><pre>if x:<br>    y = a &lt; b</pre>"
-        "<p>It has 10<sup>6</sup> cells.</p>"
-        f'<div class="sidebar"><p>{CHINESE[0]}</p></div><div class="sidebar">{links}</div></body></html>'
-    )
-    text = cleaning.clean_prose(cleaning.html_to_text(page), [])
-    assert all(
-        part in text for part in (ENGLISH, "cron和at", "10^6", "```\nif x:\n    y = a < b\n```", CHINESE[0][:30])
-    )
-    assert "Related" not in text and "track" not in text
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"path": "docker/Dockerfile.dev"}, ("code", "")),
+        ({"file_name": "CMakeLists.txt"}, ("code", "")),
+        ({"path": "docs/Makefile.md"}, ("prose", "")),
+        ({"ext": "sh"}, ("code", "")),
+        ({"language": "C++"}, ("code", "")),
+        ({"lang": "Racket", "max_stars_repo_path": "a.rkt"}, ("code", "")),
+        ({"language": "HTML", "path": "index.html"}, ("code", "")),
+        ({"language": "en", "path": "index.html"}, ("html", "en")),
+        ({"language": "cmn_Hani"}, ("", "zh")),
+        ({"lang": "German"}, ("", "de")),
+        ({"lang": "pl"}, ("", "pl")),
+        ({"language": "unknown", "path": "a.txt"}, ("prose", "")),
+        ({"language": "en", "file_path": "s3://crawl/1.warc.gz"}, ("", "en")),
+    ],
+)
+def test_a_record_is_believed(record, expected):
+    assert declared(record, ENGLISH) == expected
+
+
+def test_a_script_is_known_by_its_first_line():
+    assert declared({"path": "bin/setup"}, "#!/bin/sh\necho hello") == ("code", "")
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -99,12 +153,17 @@ def test_splitting_loses_nothing(seed):
         "eyJ",
         "(",
         "www.",
+        "http://a\n",
+        "![a](http://a) ",
+        "13912345678,",
+        "'13912345678 /*",
+        "a@b.cn ",
     ],
 )
 def test_no_pattern_takes_quadratic_time(unit):
     """A quadratic pattern takes minutes on this, and a linear one a fraction of a second."""
     text, started = "x ://\n" + unit * (200_000 // len(unit)), time.process_time()
-    cleaning.kind_of(text[6:], "")
+    kind_of(text[6:])
     text = cleaning.clean_prose(text + ".", [])
-    filters.judge(text, False, Corpus()), privacy.mask(text), dedup.paragraphs(text)
+    filters.judge(text, False, Corpus()), privacy.mask(text), privacy.mask(text, True), dedup.paragraphs(text)
     assert time.process_time() - started < 10

@@ -5,7 +5,7 @@ import pytest
 from helpers import ROOT
 
 import config
-from config.settings import Pretrain
+from config.settings import Evaluate, Prepare, Pretrain
 from errors import UserError
 
 
@@ -25,7 +25,7 @@ def test_a_mix_can_be_written_three_ways(words):
 
 
 def test_a_repeated_list_flag_adds_and_an_empty_one_clears():
-    settings = parse("config/1b.py", "--input", "a", "--input", "b", "c", "--mix")
+    settings = config.parse(Prepare, "", "config/1b.py --input a --input b c --mix".split())
     assert (settings.input, settings.mix) == (["a", "b", "c"], {})
 
 
@@ -56,6 +56,23 @@ def test_bad_files_are_named(tmp_path, text, message):
     (tmp_path / "c.py").write_text(text)
     with pytest.raises(UserError, match=message):
         parse(tmp_path / "c.py")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [(Pretrain, "--preview"), (Pretrain, "--input a"), (Prepare, "--lr 1"), (Prepare, "--out_dir a")],
+)
+def test_one_config_serves_both_commands_but_a_flag_of_the_other_is_refused(kind, flag):
+    assert config.parse(kind, "", ["config/1b.py"]).width == 2048
+    with pytest.raises(UserError, match=f"{flag.split()[0]} is not read"):
+        config.parse(kind, "", ["config/1b.py", *flag.split()])
+    assert flag.split()[0] + " " not in config.help_text(kind, "")
+
+
+def test_a_flag_that_has_no_effect_this_time_is_named(capsys):
+    config.parse(Evaluate, "", "ppl model --shots 5 --limit 3".split())
+    parse("config/tiny.py", "--init", "model", "--width", 64, "--lr", 1)
+    assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == ["--shots", "--width"]
 
 
 def test_a_file_from_notepad_with_helpers(tmp_path):

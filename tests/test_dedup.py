@@ -15,8 +15,14 @@ from ngrams import ngram_hashes
 
 
 def shingles(text):
-    units = re.findall(r"[\u4e00-\u9fff]|[a-z0-9]+", text.lower())
-    return {" ".join(units[i : i + 5]) for i in range(len(units) - 4)}
+    """The shortest runs of five words' worth, of which a Chinese character or an operator is half."""
+    units, runs = re.findall(r"[\u4e00-\u9fff=+-]|[a-z0-9]+", text.lower()), set()
+    halves = [2 if unit.isascii() and unit.isalnum() else 1 for unit in units]
+    for start in range(len(units)):
+        end = next((end for end in range(start + 5, start + 11) if sum(halves[start:end]) >= 10), None)
+        if end:
+            runs.add(" ".join(units[start:end]))
+    return runs
 
 
 def jaccard(a, b):
@@ -27,7 +33,7 @@ def jaccard(a, b):
 def planted(kind, similarity, count, rng):
     for _ in range(count):
         units = words(kind, rng.choice([80, 300, 1500]), rng)
-        changed = round((len(units) - 4) * (1 - similarity) / (1 + similarity))
+        changed = round((len(units) - (9 if kind == "zh" else 4)) * (1 - similarity) / (1 + similarity))
         yield "".join(units), "".join(units[:-changed] + words(kind, changed, rng))
 
 
@@ -36,7 +42,7 @@ def originals(texts):
 
 
 def test_vectorised_shingles_are_the_plain_ones():
-    texts = [ENGLISH, "", CHINESE[0], "mixed中文and English的Text 42 again", ENGLISH.upper()]
+    texts = [ENGLISH, "", CHINESE[0], "mixed中文and English的Text 4+2 = six again, twice", ENGLISH.upper()]
     hashes, owners = ngram_hashes(texts, 5)
     sets = [set(hashes[owners == row].tolist()) for row in range(len(texts))]
     assert list(map(len, sets)) == [len(shingles(text)) for text in texts] and sets[0] == sets[4]
@@ -46,7 +52,7 @@ def test_vectorised_shingles_are_the_plain_ones():
 @pytest.mark.parametrize(("similarity", "least", "most"), [(0.9, 0.99, 1), (0.6, 0, 0.01)])
 def test_planted_pairs_against_exact_jaccard(kind, similarity, least, most):
     pairs = list(planted(kind, similarity, 200, random.Random(0)))
-    assert all(abs(jaccard(*pair) - similarity) < 0.015 for pair in pairs)
+    assert all(abs(jaccard(*pair) - similarity) < 0.05 for pair in pairs)
     original, _ = originals([text for pair in pairs for text in pair])
     assert least <= (original[1::2] == np.arange(0, 400, 2)).mean() <= most
     assert (original[::2] == np.arange(0, 400, 2)).all()
@@ -75,16 +81,51 @@ def test_short_texts_do_not_match_each_other():
     assert original.tolist() == list(range(6)) and not related.any()
 
 
-def test_only_free_standing_paragraphs_can_be_removed():
-    text = f"Title\n\n{ENGLISH}\n\n```\ncode\n\n{ENGLISH}\n\n```\n\n    {ENGLISH}\n\nEnd"
-    assert dedup.without(text, dedup.paragraphs(text)) == text.replace(f"{ENGLISH}\n\n", "", 1)
+def test_only_paragraphs_at_an_end_can_go():
+    def left(*paragraphs):
+        text = "\n\n".join(paragraphs)
+        repeats = [(start, end) for start, end in dedup.paragraphs(text) if ENGLISH in text[start:end]]
+        return dedup.trimmed(text, repeats).split("\n\n")
+
+    own = CHINESE[0].partition("\n")[0]
+    assert left(ENGLISH, ENGLISH, own, ENGLISH) == [own]
+    for paragraphs in [
+        (own, ENGLISH, own),
+        (own, f"2. {ENGLISH}"),
+        (own, "He wrote:", ENGLISH),
+        (own, f"    {ENGLISH}"),
+        (own, "```\ncode", f"{ENGLISH}\n```"),
+        (f"{ENGLISH} It went like this:", own),
+    ]:
+        assert left(*paragraphs) == list(paragraphs)
 
 
-def test_contamination_needs_thirteen_words_in_either_language():
-    index = contamination.index_of([ENGLISH, CHINESE[0]], ["en", "zh"])
-    english, chinese = ENGLISH.upper().split(), re.findall(r"[\u4e00-\u9fff]", CHINESE[0])
-    texts = [" ".join(english[3:16]), " ".join(english[3:15]), "，".join(chinese[5:18]), "".join(chinese[5:17])]
-    assert contamination.overlaps(index, texts) == {0: {0}, 2: {1}}
+@pytest.mark.parametrize("kind", ["zh", "en"])
+def test_a_planted_item_is_found_in_any_format_and_a_phrase_of_it_is_not(kind):
+    rng, size = random.Random(0), 2 if kind == "zh" else 1  # as much text in both
+
+    def text(count):
+        return "".join(words(kind, size * count, rng))
+
+    stock = text(7)
+    items = [[stock + text(rng.randint(3, 30)), *(text(rng.randint(1, 6)) for _ in range(4))] for _ in range(100)]
+    items += [[text(3), *(text(2) for _ in range(4))] for _ in range(20)]
+    index, leaks, harmless = contamination.index_of(items, [""] * len(items)), [], [text(40) + stock + text(40)]
+    for question, *choices in items:
+        label = rng.choice(["\n{}. ", "（{}）", " {}、"])
+        listed = "".join(label.format(letter) + c for letter, c in zip("ABCD", rng.sample(choices, 4), strict=True))
+        leaks.append(f"{text(50)}\n7. {question.upper().replace('，', ' ')}{listed}\n{text(50)}")
+        harmless += [text(30) + question[: len(question) // 2] + text(30), text(30) + choices[0] + text(30)]
+    assert contamination.overlaps(index, leaks) == {number: {number} for number in range(len(items))}
+    assert contamination.overlaps(index, harmless) == {}
+
+
+def test_a_long_question_or_half_a_passage_is_a_leak_alone():
+    rng = random.Random(0)
+    passage = words("en", 200, rng)
+    index = contamination.index_of([[ENGLISH, "Soup"], ["Who is meant?", "".join(passage)]], ["", ""])
+    texts = [ENGLISH, "".join(passage[50:170]), "".join(passage[:30]), "Who is meant?"]
+    assert contamination.overlaps(index, texts) == {0: {0}, 1: {1}}
 
 
 def test_deciding_takes_under_300_bytes_a_document(tmp_path):

@@ -30,7 +30,11 @@ FILES = {
 
 
 def read(path, bad=None, **options):
-    return [document.text for _, _, document in documents.read_documents(str(path), "s", Reading(**options), bad)]
+    return [raw.document.text for raw in documents.read_documents(file_at(path), Reading(**options), bad)]
+
+
+def file_at(path):
+    return documents.Input("s", path.name, str(path), 0)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -58,6 +62,46 @@ def test_a_file_cut_short_is_refused(tmp_path, name):
         read(tmp_path / name, [])
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_gets_its_own_advice(tmp_path, name, encoding):
+    text = {"a.txt": "中文", "a.jsonl": '{"text": "中文"}', "a.csv": "text\n中文"}[name]
+    (tmp_path / name).write_bytes(f"\ufeff{text}".encode(encoding))
+    with pytest.raises(documents.Undecodable, match="is UTF-16.*iconv -f utf-16"):
+        read(tmp_path / name)
+    assert read(tmp_path / name, encoding="utf-16") == ["中文"]
+
+
+def test_one_line_that_does_not_decode_is_one_bad_record(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(LINES.encode() + '{"text": "旧"}\n'.encode("gbk") + LINES.encode())
+    bad = []
+    assert read(tmp_path / "a.jsonl", bad) == 2 * TEXTS and [line for line, _ in bad] == [4]
+
+
+def test_a_lone_tabbed_column_is_not_split_at_commas(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\nOne, two, three.\nA 27" screen; wide\n')
+    assert read(tmp_path / "a.tsv") == ["One, two, three.", 'A 27" screen; wide']
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("title+body", "Tea\n\nBoil it."),
+        ("Title+parts.Line", "Tea\n\none\ntwo"),
+        ("title+titled", "# Tea\nPour it."),
+        ("missing+body", "Boil it."),
+        ("empty body", "Boil it."),
+        ("a.b", "dotted"),
+    ],
+)
+def test_text_fields_reach_in_and_join(tmp_path, fields, expected):
+    record = {"title": "Tea", "body": "Boil it.", "parts": [{"Line": "one"}, {"line": "two"}], "empty": ""}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record | {"titled": "# Tea\nPour it.", "a.b": "dotted"}))
+    (tmp_path / "a.txt").write_text("plain")
+    assert read(tmp_path / "a.jsonl", text_field=fields.split()) == [expected]
+    assert read(tmp_path / "a.txt", text_field=fields.split()) == ["plain"]
+
+
 def test_a_few_bad_records_are_listed_and_many_stop_the_run(tmp_path):
     path, bad = tmp_path / "a.jsonl", []
     path.write_text(LINES + '{"text": \n{"other": 1}\n', encoding="utf-8")
@@ -71,7 +115,7 @@ def test_a_few_bad_records_are_listed_and_many_stop_the_run(tmp_path):
 
 def test_lone_surrogates_go_and_the_url_is_only_hashed(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\\ud83db", "url": "https://example.com/x"}')
-    ((_, _, document),) = documents.read_documents(str(tmp_path / "a.jsonl"), "s", Reading())
+    ((_, _, document),) = documents.read_documents(file_at(tmp_path / "a.jsonl"), Reading())
     assert document.text == "ab" and len(document.url_hash) == 16 and "example" not in str(document)
 
 

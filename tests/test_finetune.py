@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -17,7 +18,9 @@ import conversations
 import finetune
 import folders
 import model as models
+import runs
 import tuning
+from architecture import Shape
 from config.settings import Finetune, Sampling
 from parallel import World
 from quantize import NF4
@@ -248,3 +251,47 @@ def test_an_adapter_outlives_the_checkpoint_it_was_trained_on(flags, trained, tm
     rewind(tmp_path / "run", 4)
     run("finetune", *flags, "--base", base)
     assert folders.find(str(tmp_path / "run")).base.record["progress"]["step"] == 10
+
+
+@pytest.mark.parametrize("batch_size", [5, 40])
+def test_resumed_with_other_batch_sizes_each_row_is_still_seen_once_an_epoch(batch_size, flags, tmp_path, monkeypatch):
+    task_of, seen = tuning.task_of, {}
+
+    def watched(*arguments):
+        task = task_of(*arguments)
+        batch = task.batch
+        task.batch = lambda number: seen.update({number: task.describe_batch(number)}) or batch(number)
+        return task
+
+    monkeypatch.setattr(tuning, "task_of", watched)
+    flags += ["--save_every", 1, "--keep_last", 50]
+    run("finetune", *flags)
+    unbroken = sum(seen.values(), [])
+    for step, size in ((1, batch_size), (2, 9), (3, 9)):
+        rewind(tmp_path / "run", step)
+        seen = {number: rows for number, rows in seen.items() if number <= step}
+        run("finetune", *flags, "--batch_size", size, "--accept_changes")
+        assert sum(seen.values(), []) == unbroken
+
+
+def test_a_second_job_is_refused_before_it_opens_the_model(flags, tmp_path):
+    with runs.claimed(tmp_path / "run"):
+        assert "another job" in refused("finetune", *flags, "--base", tmp_path / "missing")
+
+
+def test_compiling_packed_rows_does_not_grow_with_the_counts_of_samples(flags):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    run("finetune", *flags, "--compile", "--micro_tokens", 100, "--epochs", 1)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the MLP and the loss
+
+
+@pytest.mark.parametrize(
+    ("method", "gigabytes", "expected"),
+    [("lora", 80, (8192, False)), ("lora", 24, (2048, True)), ("qlora", 24, (2048, False))],
+)
+def test_a_7b_is_fitted_to_the_gpu(method, gigabytes, expected, monkeypatch):
+    seven_b = Shape(152_064, 3584, 28, 28, 4, 128, 18_944, 2048, tied=False, family="qwen2")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 2**30))
+    settings = finetune.fitted(Finetune(method=method, dtype="bfloat16"), seven_b, World(torch.device("cuda")))
+    assert (settings.micro_tokens, settings.activation_checkpointing) == expected and settings.compile

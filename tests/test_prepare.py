@@ -60,11 +60,12 @@ def test_any_number_of_workers_gives_the_same_bytes(raw, data, tmp_path):
 def test_the_preferred_source_keeps_its_copy(data, tmp_path):
     originals = made_up(3, 400, 0)
     write_jsonl(tmp_path / "z_best.jsonl", [{"text": text} for text in [*originals, f"{ENGLISH}\n\n{CHINESE[0]}"]])
-    copies = [originals[0], originals[1][:-5] + "不同的结尾", f"{CHINESE[1]}\n\n{ENGLISH}\n\n{CHINESE[2]}"]
+    copies = [originals[0], originals[1][:-5] + "不同的结尾", f"{CHINESE[1]}\n\n{ENGLISH}"]
+    copies += [f"{ENGLISH}\n\n{CHINESE[2]}", in_the_middle := f"{CHINESE[3]}\n\n{ENGLISH}\n\n{CHINESE[4]}"]
     write_jsonl(tmp_path / "a_web.jsonl", [{"text": text} for text in copies])
     run("prepare", *flags(data, tmp_path / "out", tmp_path / "z_best.jsonl", tmp_path / "a_web.jsonl"))
     assert len(texts(tmp_path / "out", "z_best*")) == 4
-    assert texts(tmp_path / "out", "a_web*") == [f"{CHINESE[1]}\n\n{CHINESE[2]}"]
+    assert set(texts(tmp_path / "out", "a_web*")) == {CHINESE[1], CHINESE[2], in_the_middle}
     report = (tmp_path / "out/report.md").read_text("utf-8")
     assert all(word in report for word in ("exact_duplicate", "near_duplicate", "repeated_paragraph", "a_web.jsonl:2"))
 
@@ -104,7 +105,7 @@ def test_output_is_reused_only_while_nothing_has_changed(data, tmp_path, capsys)
     path, out = write_jsonl(tmp_path / "s.jsonl", [{"text": text} for text in CHINESE]), tmp_path / "out"
 
     def reused(*extra):
-        run("prepare", *flags(data, out, path), *extra)
+        run("prepare", *flags(data, out, path), *extra, "--overwrite")
         return "up to date" in capsys.readouterr().out
 
     assert [reused(), reused(), reused("--min_bytes", 61), reused()] == [False, True, False, False]
@@ -126,7 +127,7 @@ def test_mistakes_harm_no_existing_output(data, raw, tmp_path):
         ([raw, "--skip", "langauge"], "Did you mean language"),
         ([raw, "--mix", "web=1"], "the mix names web"),
     ]:
-        assert message in refused("prepare", *flags(data, out, *arguments))
+        assert message in refused("prepare", *flags(data, out, *arguments), "--overwrite")
         assert contents(out) == contents(data)
     assert "no input is given" in refused("prepare", "--data", out)
     (out / "clean/mine.jsonl").write_text("mine")
@@ -168,14 +169,17 @@ def test_stopped_after_any_write_it_resumes_to_the_same_bytes(larger, tmp_path, 
 
     def store_and_stop(file, *values):
         store(file, *values)
-        if file.name not in written:  # a chunk's listing may be written again; no other work may
+        if (
+            file.name not in written
+        ):  # a chunk's listing and a source's progress may be written again; no other work may
             written.append(file.name)
             raise KeyboardInterrupt
-        assert file.suffix == ".chunk"
+        assert file.suffix in (".chunk", ".progress")
 
     monkeypatch.setattr(prepare, "store", store_and_stop)
     monkeypatch.setattr("jobs.store", store_and_stop)
     monkeypatch.setattr("dedup.PARTITION_ROWS", 100)
+    monkeypatch.setattr(prepare, "ASSEMBLED_AT_ONCE", 1)
     while not (tmp_path / "out").exists():
         with contextlib.suppress(KeyboardInterrupt):
             run("prepare", *options, "--workers", 1, "--data", tmp_path / "out")

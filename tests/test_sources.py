@@ -27,6 +27,32 @@ def test_files_are_grouped_into_sources(tmp_path):
             sources.find([str(tmp_path / missing)])
 
 
+@pytest.mark.parametrize("pattern", ["", "/**", "/**/*.txt"])
+def test_links_to_a_parent_give_each_file_once_and_what_is_left_out_is_named(tmp_path, pattern):
+    (inner := tmp_path / "raw/inner").mkdir(parents=True)
+    for path in (inner / "a.txt", inner.parent / "b.txt", inner / ".c.txt", tmp_path / "outside.txt"):
+        path.write_text("text")
+    for name, target in (
+        ("up", inner.parent),
+        ("again", inner.parent),
+        ("top", tmp_path),
+        ("gone.txt", inner / "none"),
+    ):
+        (inner / name).symlink_to(target)
+    unread = []
+    found = sources.find([f"{inner.parent}{pattern}"], unread=unread)
+    assert [os.path.basename(file.name) for file in found] == ["b.txt", "a.txt"]
+    assert {os.path.basename(name) for name, _ in unread} == {".c.txt", "up", "again", "top", "gone.txt"}
+
+
+def test_a_shells_glob_gives_what_the_quoted_one_does(tmp_path):
+    for name in [*(f"{number:03}x.jsonl" for number in range(150)), "picture.png"]:
+        (tmp_path / name).touch()
+    quoted = sources.find([f"{tmp_path}/*"])
+    assert sources.find(sorted(map(str, tmp_path.iterdir()))) == quoted
+    assert {file.source for file in quoted} == {tmp_path.name}
+
+
 @pytest.fixture
 def hub(raw, tmp_path):
     """A stand-in for the Hub's listing and download calls, with one data set."""
@@ -70,6 +96,18 @@ def hub(raw, tmp_path):
     server.shutdown()
 
 
+def test_a_dry_run_gives_sizes_and_fetches_and_writes_nothing(hub, raw, tmp_path):
+    env, fetched = hub
+    (raw_copy := tmp_path / "big.jsonl").write_bytes(b"\n" * 10_000_000)
+    printed = shell(
+        "prepare", "--data", "out", "--input", "hf://datasets/me/texts", raw_copy, "--dry_run", env=env, cwd=tmp_path
+    )
+    assert [
+        cell.strip() for cell in printed.splitlines()[-1].split("|")[1:-1]
+    ] == "all 2 0.010 0.000 0.010 0.016".split()
+    assert not fetched and set(os.listdir(tmp_path)) <= {"big.jsonl", "hf"}
+
+
 def test_hub_files_are_sized_then_fetched_once(hub, tmp_path):
     env, fetched = hub
     flags = ["--data", tmp_path / "out", "--vocab_size", 400, "--input"]
@@ -80,6 +118,8 @@ def test_hub_files_are_sized_then_fetched_once(hub, tmp_path):
     assert len(read_jsonl(tmp_path / "out/clean/zh.jsonl")) > 15
     assert "up to date" in shell("prepare", *flags, "zh=hf://datasets/me/texts/data/*.jsonl", env=env)
     assert fetched.count("whole") == 1
+    offline = env | {"HF_HUB_OFFLINE": "1"}
+    assert "up to date" in shell("prepare", *flags, "zh=hf://datasets/me/texts/data/*.jsonl", env=offline)
     failed = subprocess.run(
         command("prepare", *flags, "hf://datasets/me/none"), env=env, capture_output=True, text=True
     )

@@ -185,11 +185,20 @@ def test_dry_run_of_the_1b_needs_no_data(tmp_path, capsys):
     assert not os.listdir(tmp_path)
 
 
-def test_a_branch_goes_on_where_its_parent_was(flags, trained, tmp_path):
+def test_a_branch_goes_on_where_its_parent_was(flags, tmp_path):
+    flags += ["--mix", "en=1"]  # a branch shares rows among several sources anew, and may round otherwise
+    run("train", *flags, "--out_dir", trained := tmp_path / "parent", "--total_tokens", 448 * 40, "--milestones", 10)
     before, parent = contents(trained), runs.checkpoint_path(trained, 10)
     run("train", *flags, "--branch", parent, "--total_tokens", 448 * 20, "--decay", 0.4, "--warmup", 0, "--width", 999)
     assert curve(tmp_path / "run")[:6] == curve(trained)[10:16]  # same weights, optimizer and unread data
     assert curve(tmp_path / "run", "lr")[-1] < curve(trained, "lr")[19] and contents(trained) == before
+
+
+def test_a_cosine_runs_until_the_annealing(flags, tmp_path):
+    run("train", *flags, "--schedule", "cosine", "--lr", 0.01, "--warmup", 0, "--total_tokens", 448 * 20)
+    rates = sum(curve(tmp_path / "run", "lr"), [])
+    expected = [0.001 + 0.009 * (1 + math.cos(math.pi * step / 18)) / 2 for step in range(1, 19)]
+    assert rates == pytest.approx([*expected, 0.001 * 2 / 3, 0.001 / 3])
 
 
 def test_unset_rates_follow_the_rules_and_then_stay_with_the_run(flags, tmp_path):
