@@ -14,21 +14,19 @@ from architecture import Shape
 from errors import UserError, optional
 from model import rope_frequencies
 from quantize import Q4_BLOCK, pack_q4_0, round_q4_0
-from tokenizer import SPLIT, TURN_END, Tokenizer
-
-PATTERNS = {SPLIT: "qwen2", SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"): "llama-bpe"}
+from tokenizer import TURN_END, Tokenizer
 
 
 def splitter_name(tokenizer: Tokenizer) -> str:
     """llama.cpp has its splitting rules built in, by name. A wrong name gives other ids without a word."""
+    if tokenizer.split_name:
+        return tokenizer.split_name
     top = tokenizer.layout["pre_tokenizer"] or {}
     steps = top.get("pretokenizers") or [top]
     kinds = [step.get("type") for step in steps]
-    if tokenizer.layout["model"]["type"] == "BPE" and not steps[-1].get("add_prefix_space"):
-        if kinds == ["Split", "ByteLevel"] and (name := PATTERNS.get(steps[0]["pattern"].get("Regex"))):
-            return name
-        if steps[-1].get("use_regex") and kinds in (["ByteLevel"], ["Digits", "ByteLevel"]):
-            return "smollm" if len(kinds) == 2 else "gpt-2"
+    plain_bpe = tokenizer.layout["model"]["type"] == "BPE" and not steps[-1].get("add_prefix_space")
+    if plain_bpe and steps[-1].get("use_regex") and kinds in (["ByteLevel"], ["Digits", "ByteLevel"]):
+        return "smollm" if len(kinds) == 2 else "gpt-2"
     raise UserError("llama.cpp has no built-in rule that splits text as this tokenizer does. Export without --gguf.")
 
 

@@ -194,7 +194,10 @@ def make_tokenizer(batches: list[Batch], scratch: Path, settings: Prepare, worke
 
 # 4. Tokens and shards
 
-load_tokenizer = lru_cache(1)(tokenizing.load)
+
+@lru_cache(1)
+def load_encoder(folder: Path) -> tokenizing.BulkEncoder:
+    return tokenizing.BulkEncoder(tokenizing.load(folder))
 
 
 def is_tokenized(file: Path) -> bool:
@@ -219,15 +222,15 @@ def finish_batch(batch: Batch, scratch: Path, settings: Corpus) -> None:
                 part.text = text
             if part.text:
                 kept.append(("val" if verdict == VAL else "train", part))
-    tokenizer = load_tokenizer(file.parent / "out")
-    tokens: dict[tuple[str, str], list[int]] = {}
+    encode = load_encoder(file.parent / "out")
+    end = np.array([encode.tokenizer.end_of_text], np.uint32)
+    tokens: dict[tuple[str, str], list[np.ndarray]] = {}
     lines: dict[str, list[str]] = {}
-    for (split, part), ids in zip(kept, tokenizer.encode_batch([part.text for _, part in kept]), strict=True):
-        ids.append(tokenizer.end_of_text)
-        tokens.setdefault((split, f"{part.source}/{part.lang}"), []).extend(ids)
+    for (split, part), ids in zip(kept, encode([part.text for _, part in kept]), strict=True):
+        tokens.setdefault((split, f"{part.source}/{part.lang}"), []).extend((ids, end))
         lines.setdefault(split, []).append(json.dumps(vars(part), ensure_ascii=False) + "\n")
-        tally.keep(part, split, len(ids))
-    arrays = {key: np.array(ids, shards.dtype_for(tokenizer)) for key, ids in tokens.items()}
+        tally.keep(part, split, len(ids) + 1)
+    arrays = {key: np.concatenate(parts).astype(shards.dtype_for(encode.tokenizer)) for key, parts in tokens.items()}
     store(
         file.with_suffix(".tokens"), (arrays, {split: "".join(rows).encode() for split, rows in lines.items()}, tally)
     )

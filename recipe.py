@@ -17,6 +17,7 @@ from support.ownership import contents_of
 from tokenizer import Tokenizer
 
 OUTPUTS = {"manifest.json", "report.md", "tokenizer.json", "tokenizer_config.json", "clean", "train", "val"}
+LIBRARIES = ("tokenizers", "gigatoken", "pycld2", "resiliparse", "datasketch")
 ROOT = Path(__file__).parent
 
 
@@ -52,7 +53,7 @@ def of(inputs: list[Input], given: Tokenizer | None, settings: Prepare) -> dict[
         "other_files": list(map(sha256, others)),
         "given_tokenizer": given and given.fingerprint,
         "code": stage_code(),
-        "libraries": {name: version(name) for name in ("tokenizers", "pycld2", "resiliparse", "datasketch")},
+        "libraries": {name: version(name) for name in LIBRARIES},
     }
 
 

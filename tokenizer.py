@@ -33,9 +33,9 @@ CONTROL_TOKENS = [END_OF_TEXT, PAD, TURN_START, TURN_END]
 SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 )
+SPLIT_NAMES = {SPLIT: "qwen2", SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"): "llama-bpe"}  # as llama.cpp has them
 SAFE_CUT = re.compile(r"[A-Za-z\u4e00-\u9fa5](?=[ ，。\n])")  # SPLIT always breaks between a letter and these
-WORDS = re.compile(r"[^A-Za-z]*+(?:[A-Za-z]++[^\x00-\x7f][^A-Za-z]*+)*+[A-Za-z]*+")  # and before any ASCII non-letter
-KNOWN_WORDS = 300_000
+BULK_CACHE_TOKENS = 10_000_000  # gigatoken remembers every piece that it meets, so it is made anew after this many
 LONG_RUN = re.compile(r"[\u3400-\u9fff]{24}|[^\W\d]{64}|[^\w\s]{128}|\s{128}")
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -70,7 +70,6 @@ class Tokenizer:
         self.stop_ids = {self.end_of_text, backend.token_to_id(self.eos), backend.token_to_id(TURN_END)} - {None}
         self.stop_ids |= set(settings.get("stop_ids", []))
         self.prefix = [index for index in backend.encode("a").ids[:1] if index == self.start]  # a BOS that it adds
-        self.known: dict[str, list[int]] = {}
         self.control_ids = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
 
     @cached_property
@@ -96,10 +95,12 @@ class Tokenizer:
         return sizes
 
     @cached_property
-    def can_cut(self) -> bool:
-        splits = (self.layout["pre_tokenizer"] or {}).get("pretokenizers") or [{}]
-        plain = not self.layout["normalizer"] and all(token["special"] for token in self.layout["added_tokens"])
-        return plain and splits[0].get("pattern") == {"Regex": SPLIT}
+    def split_name(self) -> str | None:
+        """If it is a byte-level BPE that splits text as ours and Qwen's do, or as Llama 3's does."""
+        steps = (self.layout["pre_tokenizer"] or {}).get("pretokenizers", [])
+        if self.layout["model"]["type"] != "BPE" or [step["type"] for step in steps] != ["Split", "ByteLevel"]:
+            return None
+        return None if steps[1]["add_prefix_space"] else SPLIT_NAMES.get(steps[0]["pattern"].get("Regex"))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -109,16 +110,7 @@ class Tokenizer:
         return [self.start, *self.encode(text)]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Words met before are looked up, which is faster than encoding them and gives the same ids."""
-        pieces = [list(chain(*map(WORDS.findall, cut(text, 1000)))) if self.can_cut else [text] for text in texts]
-        new = list(set().union(*pieces).difference(self.known))
-        encoded = self.backend.encode_batch_fast(new, add_special_tokens=False)
-        self.known.update(zip(new, (encoding.ids for encoding in encoded), strict=True))
-        ids = [list(chain.from_iterable(map(self.known.__getitem__, parts))) for parts in pieces]
-        for piece in new:
-            if len(piece) > 24 or len(self.known) > KNOWN_WORDS:
-                del self.known[piece]
-        return ids
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -135,6 +127,30 @@ class Tokenizer:
             "chat_template": self.chat_template,
         }
         write_json(folder / "tokenizer_config.json", settings)
+
+
+class BulkEncoder:
+    """The same ids ten times as fast, with gigatoken, for the kinds of tokenizer on which the tests compare the two."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.supported = tokenizer.split_name and tokenizer.layout["normalizer"] in (None, {"type": "NFC"})
+        self.encoder: Any = None
+        self.encoded = 0
+
+    def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if not self.supported:
+            return [np.array(ids, np.uint32) for ids in self.tokenizer.encode_batch(texts)]
+        if self.encoder is None or self.encoded > BULK_CACHE_TOKENS:
+            import gigatoken
+
+            layout = self.tokenizer.layout
+            plain = [token for token in layout["added_tokens"] if not token["special"]]  # control tokens stay text
+            self.encoder = gigatoken.Tokenizer.from_json(json.dumps(layout | {"added_tokens": plain}))
+            self.encoded = 0
+        arrays = [self.encoder.encode(text) for text in texts]
+        self.encoded += sum(map(len, arrays))
+        return arrays
 
 
 def load(name: str | Path) -> Tokenizer:

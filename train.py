@@ -155,7 +155,7 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         nonlocal saved_at
         if sample:
             with evaluating(model):
-                samples = complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64, cuda_graphs=False))
+                samples = complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64))
             for prompt, (text, _) in zip(settings.prompts, samples, strict=True):
                 monitor.write("samples", {"step": progress.step, "prompt": prompt, "text": text})
         monitor.flush()

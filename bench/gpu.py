@@ -228,12 +228,10 @@ def generate_onebee(shape, warming, **flags):
     return [generation_rate(lambda ids: list(generate(model, tokenizer, ids, sampling)), rows) for rows in (1, ROWS)]
 
 
-def generate_peer(shape, warming, compiled):
+def generate_peer(shape, warming):
     torch.backends.cuda.enable_cudnn_sdp(False)
-    model = peer_model(ONE_B if compiled else shape, "bfloat16").eval()  # it compiles the whole model
+    model = peer_model(shape, "bfloat16").eval()
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    if compiled:
-        options["cache_implementation"] = "static"
 
     def run(prompts):
         rows = [torch.tensor(prompt) for prompt in prompts]
@@ -274,7 +272,8 @@ JOBS = {
         ONE_B,
         {
             "onebee": (generate_onebee, ""),
-            "transformers": (partial(generate_peer, compiled=False), "transformers"),
+            "onebee --cuda_graphs": (partial(generate_onebee, cuda_graphs=True), ""),
+            "transformers": (generate_peer, "transformers"),
         },
     ),
 }

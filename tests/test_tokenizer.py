@@ -1,8 +1,9 @@
+import json
 import random
 
 import pytest
 import tokenizers
-from helpers import CHINESE, refused, run, sample_documents
+from helpers import CHINESE, SMOLLM, refused, run, sample_documents
 
 import tokenizer as tokenizing
 
@@ -32,9 +33,28 @@ PIECES = [
 def test_any_text_comes_back_and_cutting_changes_no_id(data, seed):
     tokenizer, text = tokenizing.load(data), "".join(random.Random(seed).choices(PIECES, k=4000))
     ids = tokenizer.encode(text)
-    assert tokenizer.can_cut and ids == tokenizer.backend.encode(text).ids
+    assert ids == tokenizer.backend.encode(text).ids
     assert [index for piece in tokenizing.cut(text, 1) for index in tokenizer.encode(piece)] == ids
     assert tokenizer.decode(ids) == text and tokenizer.token_bytes[ids].sum() == len(text.encode())
+
+
+@pytest.mark.parametrize("kind", ["ours", "qwen", "llama3", "smollm"])
+def test_the_bulk_encoder_gives_the_same_ids(kind, data, monkeypatch):
+    layout = tokenizing.load(SMOLLM if kind == "smollm" else data).layout
+    if kind == "qwen":
+        layout["normalizer"] = {"type": "NFC"}
+    if kind == "llama3":
+        layout["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = list(tokenizing.SPLIT_NAMES)[1]
+        layout["model"]["ignore_merges"] = True
+    backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+    backend.add_tokens(["<think>"])
+    monkeypatch.setattr(tokenizing, "BULK_CACHE_TOKENS", 1000)
+    encode = tokenizing.BulkEncoder(tokenizing.Tokenizer(backend))
+    assert bool(encode.supported) == (kind != "smollm")
+    rng = random.Random(0)
+    odd = ["".join(rng.choices([*PIECES, "<think>", "'S", "\x85", "\x1c"], k=50)) for _ in range(200)]
+    for texts in (odd, *sample_documents().values()):
+        assert [ids.tolist() for ids in encode(texts)] == encode.tokenizer.encode_batch(texts)
 
 
 def test_control_tokens_are_inside_the_vocabulary_and_cannot_be_spelled(data):
