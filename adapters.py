@@ -13,6 +13,7 @@ from files import read_json, write_json
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 A, B, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+EMBEDDING_A, EMBEDDING_B, BASE_COPY = ".lora_embedding_A", ".lora_embedding_B", ".base_layer.weight"
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 UNSUPPORTED = (
     "use_dora modules_to_save rank_pattern alpha_pattern fan_in_fan_out lora_bias layer_replication "
@@ -39,7 +40,8 @@ def read_config(folder: Path) -> Adapter:
     unknown = [key for key in UNSUPPORTED if saved.get(key)]
     unknown += [key for key, value in (("peft_type", "LORA"), ("bias", "none")) if saved.get(key, value) != value]
     # The other initialisations change the base as well, and those changes are not in the adapter.
-    unknown += ["init_lora_weights"] * (saved.get("init_lora_weights", True) not in (True, False, "gaussian", "eva"))
+    if saved.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        unknown.append("init_lora_weights")
     if unknown:
         raise UserError(f"{folder / CONFIG} sets {unknown[0]}, which onebee does not implement. Merge it with peft.")
     rows = saved.get("trainable_token_indices") or {}
@@ -72,6 +74,17 @@ def summed(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
 
 
+def changes_a_table(name: str) -> bool:
+    return name in (HEAD + A, EMBEDDING + EMBEDDING_A)
+
+
+def untied(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in weights:
+        yield name, weight
+        if name == f"{EMBEDDING}.weight":
+            yield f"{HEAD}.weight", weight.clone()
+
+
 def merged(
     base: Iterable[tuple[str, Tensor]], adapter: Adapter, tensors: dict[str, Tensor], rounding: str
 ) -> Iterator[tuple[str, Tensor]]:
@@ -83,7 +96,11 @@ def merged(
         module = name.removesuffix(".weight")
         if rounding == "qlora" and weight.ndim == 2 and ".layers." in name:
             weight = NF4(weight)(torch.float32)
+        weight = tensors.pop(module + BASE_COPY, weight)  # PEFT saves a table that it adapts
         try:
+            if module + EMBEDDING_A in tensors:
+                a, b = tensors.pop(module + EMBEDDING_A), tensors.pop(module + EMBEDDING_B)
+                weight = summed(weight, b.T, a.T, adapter.scale)
             if module + A in tensors:
                 weight = summed(weight, tensors.pop(module + A), tensors.pop(module + B), adapter.scale)
             if module in adapter.rows:

@@ -92,9 +92,20 @@ def read_shape(folder: Path) -> Shape:
     path = folder / "config.json"
     saved = read_json(path)
     family, classes = saved.get("model_type"), saved.get("architectures") or []
+    if family == "mistral" and classes in ([], ["MistralForCausalLM"]):  # a Llama, unless attention has a window
+        window, context = saved.get("sliding_window", 4096), saved.get("max_position_embeddings", math.inf)
+        if window and window < context:
+            raise UserError(
+                f"{path} sets sliding_window = {window}, which onebee does not implement. "
+                f"In a copy of the model, lower max_position_embeddings to {window}."
+            )
+        family, classes = "llama", []
+        saved = {"num_key_value_heads": 8} | saved | {"model_type": family}
     if family not in CLASSES or set(classes) - {CLASSES[family]}:
         name = ", ".join(classes) or family
-        raise UserError(f"{path} describes a {name}. Supported are {', '.join(CLASSES.values())}.")
+        raise UserError(
+            f"{path} describes a {name}. Supported are {', '.join(CLASSES.values())} and MistralForCausalLM."
+        )
     rope = dict(saved.get("rope_scaling") or saved.get("rope_parameters") or {})
     theta = rope.pop("rope_theta", None) or saved.get("rope_theta", 10_000.0)
     rope_type = rope.get("rope_type", rope.get("type", "default"))

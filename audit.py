@@ -48,10 +48,11 @@ def in_folder(folder: Path) -> Iterator[Finding]:
         yield "README.md", "no licence: add a `license:` line to the header, or export with --license", ""
 
 
-def training_texts(paths: list[str], chats: bool, encoding: str) -> Iterator[tuple[str, bool]]:
-    if chats:
-        examples = conversations.read_examples(paths, encoding, [])
-        return ((turn["content"], False) for example in examples for turn in example.messages + example.rejected[-1:])
+def training_texts(paths: list[str], columns: dict[str, str] | None, encoding: str) -> Iterator[tuple[str, bool]]:
+    """`columns` is None for pretraining text."""
+    if columns is not None:
+        examples = conversations.read_examples(paths, encoding, conversations.Notes(), columns)
+        return ((text, False) for example in examples for text in example.texts)
     return (
         (document.text, document.lang == "code")
         for document in documents_in(paths, Reading(encoding=encoding), "train")
@@ -59,26 +60,28 @@ def training_texts(paths: list[str], chats: bool, encoding: str) -> Iterator[tup
 
 
 def in_training_data(records: list[dict[str, Any]], given: list[str]) -> Iterator[Finding]:
-    """`given` stands in for the pretraining data. Chats that finetune.py masked were not trained on as they are."""
-    stages: list[tuple[list[str], bool, str]] = [(given, False, "utf-8")] if given else []
+    """`given` stands in for the pretraining data. By default, finetune.py trains on no chat with personal data."""
+    stages: list[tuple[list[str], dict[str, str] | None, str]] = [(given, None, "utf-8")] if given else []
     for record in records:
         settings = record["settings"]
         if isinstance(settings["data"], str):
-            stages += [] if given else [([settings["data"]], False, "utf-8")]
+            stages += [] if given else [([settings["data"]], None, "utf-8")]
             prepared = [path for path in given or [settings["data"]] if shards.is_prepared(path)]
             if prepared and not any(shards.is_data_of(record, path) for path in prepared):
                 what = "this is not the data that was trained on: give that with --train_data"
                 yield Path(prepared[0]).name, what, str(record["identity"]["data"])
-        elif not settings["mask_personal"] or settings["allow_personal"]:
-            stages.append((settings["data"], True, settings["encoding"]))
+        elif settings["mask_personal"] is False or settings["allow_personal"]:
+            stages.append((settings["data"], settings.get("columns", {}), settings["encoding"]))
             with suppress(UserError):  # if they cannot be read, that is said below
                 if record.get("files") not in (None, conversations.fingerprint(settings["data"])):
                     yield Path(settings["data"][0]).name, "these files have changed since they were trained on", ""
-    for paths, chats, encoding in stages:
+    for paths, columns, encoding in stages:
         where = ", ".join(Path(path).name for path in paths)
         try:
             counts = Counter(
-                kind for text, code in training_texts(paths, chats, encoding) for _, _, kind in privacy.find(text, code)
+                kind
+                for text, code in training_texts(paths, columns, encoding)
+                for _, _, kind in privacy.find(text, code)
             )
         except UserError:
             yield where, "this training data could not be read: give its text with --train_data", ""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ from markup import literal, table, with_error
 from support.hub import hub_data_set
 
 TODO = "TODO(author)"
+HUB_LICENCES = (
+    "apache-2.0 mit bsd bsd-2-clause bsd-3-clause isc unlicense mpl-2.0 gpl-2.0 gpl-3.0 lgpl-2.1 lgpl-3.0 agpl-3.0 "
+    "cc0-1.0 cc-by-3.0 cc-by-4.0 cc-by-sa-3.0 cc-by-sa-4.0 cc-by-nc-4.0 cc-by-nc-sa-4.0 cc-by-nc-nd-4.0 odc-by "
+    "openrail openrail++ bigscience-openrail-m bigcode-openrail-m llama2 llama3 llama3.1 llama3.2 gemma other unknown"
+).split()
 SHOWN = {
     "pretraining": "total_tokens batch_tokens seq_len anneal_seq_len optimizer lr schedule decay seed dtype",
     "tuning": "method rank alpha dropout targets epochs batch_size seq_len lr schedule seed dtype",
@@ -88,12 +94,25 @@ def result_rows(records: list[dict[str, Any]], paths: list[str]) -> list[list[st
         for part, number in value.items() if isinstance(value, dict) else [("", value)]:
             rows.append(["last validation", f"{key.removeprefix('val_')} {part}".strip(), f"{number:.4f}"])
     for path in map(Path, paths):
-        result = read_json(path)
-        keys = [key for key in ("ppl", "bpb", "acc", "acc_norm", "chance", "pass_rate") if key in result]
-        if not keys:
-            raise UserError(f"{path} is not one model's result from eval.py ppl, choice or rules. Make it with --json.")
-        rows += [[path.stem, key, with_error(result, key)] for key in keys]
+        saved = read_json(path)
+        for name, result in saved.get("models", {"": saved}).items():  # several, as before and after tuning
+            keys = [key for key in ("ppl", "bpb", "acc", "acc_norm", "chance", "pass_rate") if key in result]
+            if not keys:
+                raise UserError(f"{path} is no result of eval.py ppl, choice or rules. Make it with --json.")
+            label = f"{path.stem}: {public_name(name)}" if name else path.stem
+            rows += [[label, key, with_error(result, key)] for key in keys]
+            if change := result.get("difference"):
+                label += f" less {public_name(change['from'])}"
+                rows += [[label, key, with_error(change, key, sign="+")] for key in keys if key in change]
     return rows
+
+
+def licence_header(licence: str) -> dict[str, str]:
+    """The Hub refuses a card whose `license` is not one of its ids, so any other goes under `other`."""
+    name = re.sub(r"[^a-z0-9.+]+", "-", licence.lower()).strip("-")
+    if not licence or name in HUB_LICENCES:
+        return {"license": name}
+    return {"license": "other", "license_name": name.replace("+", "") or "custom"}
 
 
 def draw_curve(found: Found, folder: Path) -> bool:
@@ -107,7 +126,7 @@ def draw_curve(found: Found, folder: Path) -> bool:
 def write(found: Found, folder: Path, settings: Export) -> None:
     (records, base), shape = history(found), found.shape
     name = settings.repo or Path(settings.out).resolve().name
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "license": settings.license}
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation"} | licence_header(settings.license)
     header["base_model"] = base["name"] if base and not Path(base["name"]).is_absolute() else ""
     origin = "It was trained from random weights."
     if base:

@@ -79,7 +79,10 @@ def check_disk(run: Path, needed: int) -> None:
 class Saver:
     """Saves in the background on GPUs. A failed save leaves the earlier checkpoints as they were."""
 
-    def __init__(self, run: Path, world: World, keep_last: int, milestones: set[int], step: int) -> None:
+    def __init__(
+        self, run: Path, world: World, keep_last: int, milestones: set[int], keep_best: bool, step: int
+    ) -> None:
+        self.keep_best = keep_best
         self.run, self.world, self.keep_last, self.milestones = run, world, keep_last, milestones
         self.background = world.device.type in BACKGROUND_DEVICES
         self.group = dist.new_group(backend="gloo") if world.size > 1 else None  # apart from training's traffic
@@ -150,8 +153,9 @@ class Saver:
         def publish() -> None:
             write_json(partial / runs.CHECKSUMS, {"files": files, "digest": digest(files)})
             partial.rename(runs.checkpoint_path(self.run, step))
+            best = runs.best_checkpoint(self.run)[1] if self.keep_best else None
             for old in runs.checkpoints(self.run)[: -self.keep_last]:
-                if runs.step_of(old) not in self.milestones:
+                if runs.step_of(old) not in self.milestones and old != best:
                     shutil.rmtree(old.rename(partial))  # renamed first, so that half of one is never seen
 
         try:

@@ -2,31 +2,96 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import conversations
 import shards
 import sources
 from config.settings import Reading
-from documents import Document, read_documents, read_records, say_unused
+from conversations import Example
+from documents import (
+    TABLES,
+    Document,
+    Input,
+    Raw,
+    Record,
+    read_converted,
+    read_documents,
+    read_lines,
+    read_records,
+    say_unused,
+    text_of,
+)
 from filters import label_of
+from markup import printable
+from support.kinds import suffix_of
 
 Item = TypeVar("Item")
 
 
-def documents_in(paths: Sequence[str], reading: Reading, split: str) -> Iterator[Document]:
+def holds_chats(file: Input, fields: Sequence[str], encoding: str) -> bool:
+    """By its first record, which has a chat's fields and none of `fields`."""
+    if suffix_of(file.path) not in TABLES:
+        return False
+    headers = [*(part.split(".")[0] for field in fields for part in field.lower().split("+")), *conversations.HEADERS]
+    with closing(read_records(file.path, headers, encoding, on_bad=lambda line, reason: None)) as records:
+        _, first = next(records, (0, {}))
+    return not any(text_of(first, field.lower()) for field in fields) and bool(first.keys() & conversations.HEADERS)
+
+
+def texts_and_chats(paths: Sequence[str], reading: Reading, split: str) -> Iterator[tuple[Document, Example | None]]:
     """Of a prepared folder, its "train" or "val" text. Plain files are given whole, uncleaned, with their language."""
     for path in paths:
         if shards.is_prepared(path):
             for file in shards.clean_files(Path(path), split):
-                yield from (Document(**record) for _, record in read_records(str(file), ["text"]))
+                yield from ((Document(**record), None) for _, record in read_records(str(file), ["text"]))
             continue
         unused: set[str] = set()
+        notes = conversations.Notes()
         for found in sources.find([path]):
-            for raw in read_documents(found, reading, unused=unused):
-                yield replace(raw.document, lang=label_of(raw))
+            if not holds_chats(found, reading.text_field, reading.encoding):
+                for raw in read_documents(found, reading, unused=unused):
+                    yield replace(raw.document, lang=label_of(raw)), None
+                continue
+            for example in conversations.read_file(found, reading.encoding, {}, notes):
+                document = Document("\n\n".join(example.texts), found.source)
+                yield replace(document, lang=label_of(Raw(example.origin, "prose", document))), example
         say_unused(path, unused)
+        if str(notes):
+            print(printable(str(notes)))
+
+
+def documents_in(paths: Sequence[str], reading: Reading, split: str) -> Iterator[Document]:
+    """A chat is the text of its turns."""
+    return (document for document, _ in texts_and_chats(paths, reading, split))
+
+
+def read_prompts(paths: Sequence[str], encoding: str) -> Iterator[str | Example]:
+    """A line or a record each. Of a chat, all but its last answer."""
+    for path in paths:
+        if suffix_of(path) not in TABLES:
+            lines = read_lines(path, encoding)
+            yield from (line.replace("\\n", "\n") for line in lines if not line.startswith("# "))
+            continue
+
+        def convert(row: Record) -> str | Example:
+            record = conversations.Fields(conversations.well_encoded(row))
+            if text := record.pop("text", "content"):
+                return conversations.as_text(text)
+            tools, messages = conversations.parse_tools(record.take("tools")), conversations.take_opening(record)
+            if not messages:
+                raise ValueError("it has no text, prompt or messages")
+            is_chat = (
+                tools or len(messages) > 1 or record.take("answer") or row.keys() & conversations.COLUMNS["messages"]
+            )
+            if not is_chat:
+                return messages[0]["content"]
+            return Example("", messages[:-1] if messages[-1]["role"] == "assistant" else messages, tools=tools)
+
+        yield from (prompt for _, prompt in read_converted(path, ["text", *conversations.HEADERS], convert, encoding))
 
 
 def even_sample(items: Iterable[Item], size: int, rng: random.Random) -> list[Item]:

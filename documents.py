@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -135,7 +135,7 @@ def read_records(
     encoding: str = "utf-8",
     on_bad: OnBad | None = None,
     on_progress: Callable[[int], Any] = lambda size: None,
-) -> Iterator[tuple[int, Record]]:
+) -> Generator[tuple[int, Record]]:
     """Yields (line or row number, record with lower-case keys). A file that is no table is one record.
 
     A CSV file's header is the first row with one of `columns`. Without `on_bad` a bad record is an error.
@@ -211,6 +211,12 @@ def json_rows(text: IO[str], path: str, on_bad: OnBad) -> Iterator[tuple[int, An
             yield number, row
 
 
+def is_mmlu(lines: list[str]) -> bool:
+    """MMLU is published with no header."""
+    first = next(filter(None, csv.reader(lines)), [])
+    return len(first) == 6 and first[5].strip() in ("A", "B", "C", "D")
+
+
 def csv_rows(text: IO[str], path: str, columns: Sequence[str], on_bad: OnBad) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = map(decoded, bounded_lines(text, path))
@@ -223,12 +229,14 @@ def csv_rows(text: IO[str], path: str, columns: Sequence[str], on_bad: OnBad) ->
         if any(cell.strip().lower() in columns for cell in cells)
     )
     skipped, separator, header = next(headers, (0, "", []))
+    if not header and "question" in columns and is_mmlu(top):
+        separator, header = ",", ["question", "a", "b", "c", "d", "answer"]
     if not header:
         raise UserError(f"{path} has no header row with a column named {' or '.join(columns)}. Add or rename it.")
     names = [name for cell in header if (name := cell.strip().lower())]
     if twice := [name for name in columns if names.count(name) > 1]:
         raise UserError(f"{path} has two columns named {twice[0]}. Rename one.")
-    spaced = f"{separator} " in top[skipped - 1]
+    spaced = skipped > 0 and f"{separator} " in top[skipped - 1]
     reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     start = skipped + 1
     try:

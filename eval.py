@@ -17,6 +17,7 @@ if __name__ == "__main__":
     config.precheck(Evaluate, __doc__)
 
 import contextlib
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -39,11 +40,13 @@ import runs
 import scoring
 import shards
 import sources
-from corpus import documents_in, even_sample
-from documents import read_lines
+from conversations import Example
+from corpus import documents_in, even_sample, read_prompts, texts_and_chats
+from documents import Document
 from errors import UserError, plain_errors
-from files import write_json
+from files import beside, write_json
 from markup import printable, table, with_error
+from support import api, judging
 from support.generation import complete, generate
 from support.ownership import MARK, check_file
 from tokenizer import Tokenizer
@@ -66,6 +69,21 @@ def each_model(settings: Evaluate, evaluate: Callable[[models.Decoder, Tokenizer
     return {name: evaluate(*load(name, settings)) for name in settings.models}
 
 
+def write_results(path: Path, results: dict[str, Result]) -> None:
+    content = next(iter(results.values())) if len(results) == 1 else {"models": results}
+    write_json(path, {"note": MARK} | content)
+
+
+def add_differences(results: dict[str, Result], difference: Callable[[int], Result]) -> None:
+    """Each model less the first, item by item. `difference` takes the model's number."""
+    first, *others = results
+    for number, name in enumerate(others, 1):
+        values = difference(number)
+        results[name]["difference"] = {"from": first} | values
+        shown = [f"{key} {with_error(values, key, sign='+')}" for key in values if not key.endswith("_stderr")]
+        print(f"{name} less {first}, paired: {', '.join(shown)}")
+
+
 def own_data(settings: Evaluate) -> list[str]:
     """The prepared folder that the models were pretrained on, if they agree on one."""
     records = [folders.find(name, settings.adapter_base).record for name in settings.models]
@@ -81,11 +99,17 @@ def own_data(settings: Evaluate) -> list[str]:
 def ppl(settings: Evaluate) -> dict[str, Result]:
     if not (paths := settings.data or own_data(settings)):
         raise UserError("ppl needs --data: text files, or a prepared folder.")
-    documents, taken = [], Counter[str]()
-    for document in documents_in(paths, settings, "val"):
+    documents: list[Document] = []
+    chats: dict[int, Example] = {}  # by their place among the documents
+    taken = Counter[str]()
+    for document, example in texts_and_chats(paths, settings, "val"):
         if document.text and (not settings.limit or taken[document.source] < settings.limit):
             taken[document.source] += 1
+            if example:
+                chats[len(documents)] = example
             documents.append(document)
+    plain = [row for row in range(len(documents)) if row not in chats]
+    losses = []  # for each model, [documents, 3] of nats, tokens and bytes
     if not documents:
         raise UserError(f"{', '.join(paths)} holds no text, or no validation text, to score. Check --data.")
     labels = {
@@ -97,7 +121,12 @@ def ppl(settings: Evaluate) -> dict[str, Result]:
         length = settings.seq_len or min(model.shape.max_len, 2048)
         if length > model.shape.max_len:
             raise UserError(f"--seq_len {length} is past the model's context of {model.shape.max_len}. Lower it.")
-        rows = scoring.document_losses(model, tokenizer, [document.text for document in documents], length)
+        rows = np.zeros((len(documents), 3))
+        if plain:
+            rows[plain] = scoring.document_losses(model, tokenizer, [documents[row].text for row in plain], length)
+        if chats:
+            rows[list(chats)] = scoring.answer_losses(model, tokenizer, list(chats.values()), length)
+        losses.append(rows)
         parts = {
             key: {str(name): scoring.summary(rows[names == name]) for name in np.unique(names)}
             for key, names in labels.items()
@@ -117,11 +146,18 @@ def ppl(settings: Evaluate) -> dict[str, Result]:
             [f"  {key[3:]} {name}", *(with_error(r[key][name], "bpb") for r in columns)] for name in np.unique(names)
         ]
     print(table(["", *results], rows))
+    bits, sizes = [scored[:, 0] / math.log(2) for scored in losses], losses[0][:, 2]
+    add_differences(results, lambda number: scoring.paired_difference("bpb", bits[0], bits[number], sizes))
     return results
 
 
 def multiple_choice(settings: Evaluate) -> dict[str, Result]:
-    cases, contaminated = choice.read_cases(settings), None
+    cases, contaminated = (
+        choice.read_cases(
+            settings.data, settings.encoding, settings.shots, settings.score == "letter", settings.limit or None
+        ),
+        None,
+    )
     if settings.train_data:
         items = [[case.item.question, *case.item.choices] for case in cases]
         training = (document.text for document in documents_in(settings.train_data, settings, "train"))
@@ -143,53 +179,100 @@ def multiple_choice(settings: Evaluate) -> dict[str, Result]:
     for name, result in results.items():
         if result["cut_to_context"]:
             print(f"{name}: {result['cut_to_context']} items did not fit its context, and lost their beginning")
+    items = [result["items"] for result in results.values()]
+
+    def difference(number: int) -> Result:
+        values: Result = {}
+        for key in ("acc", "acc_norm"):
+            values |= scoring.paired_difference(
+                key, [row[key] for row in items[0]], [row[key] for row in items[number]]
+            )
+        return values
+
+    add_differences(results, difference)
     return results
 
 
+def answer_cases(model: models.Decoder, tokenizer: Tokenizer, cases: list[rules.Case], settings: Evaluate) -> Result:
+    prompts = [chat.prompt_ids(tokenizer, case.messages, case.tools, settings.thinking) for case in cases]
+    fitting = [ids for ids in prompts if len(ids) < model.shape.max_len]
+    replies, call_marker = iter(complete(model, tokenizer, fitting, settings)), chat.call_marker(tokenizer)
+    rows = []
+    for case, ids in zip(cases, prompts, strict=True):
+        text, failed = "", ["prompt_too_long"]
+        row: Result = {"case": case.origin, "category": case.category, "prompt": case.messages[-1]["content"]}
+        if len(ids) < model.shape.max_len:
+            written, stopped = next(replies)
+            reasoning, text = chat.split_reply(tokenizer, ids, written)
+            failed = rules.failures(case, text.strip(), stopped, call_marker)
+            if reasoning:
+                row["reasoning"] = reasoning
+        rows.append(row | {"text": text, "failed": failed})
+    return {"answers": rows}
+
+
+def judge(results: dict[str, Result], cases: list[rules.Case], client: api.Client | None, settings: Evaluate) -> None:
+    """Asks about the answers that have passed so far."""
+    rows: list[Result] = []
+    prompts = []
+    for result in results.values():
+        for case, row in zip(cases, result["answers"], strict=True):
+            if not row["failed"]:
+                rows.append(row)
+                prompts.append(judging.judge_prompt(case, row["text"]))
+    if not rows:
+        return
+    if client:
+        replies = client.ask(prompts, settings.concurrency)
+        verdicts = list(map(judging.verdict_in, replies))
+        for row, reply in zip(rows, replies, strict=True):
+            row["judge_said"] = reply.refusal or reply.text
+    else:
+        verdicts = judging.local_verdicts(*load(settings.judge, settings), prompts)
+    unclear = [row["judge_said"] for row, verdict in zip(rows, verdicts, strict=True) if verdict is None]
+    if unclear:
+        said = f"the judge gave no verdict on {len(unclear)} of {len(rows)} answers, such as {unclear[0][:200]!r}"
+        if len(unclear) == len(rows):
+            raise UserError(said)
+        print(f"{said}; they count as failed")
+    for row, verdict in zip(rows, verdicts, strict=True):
+        if not verdict:
+            row["failed"].append("no_verdict" if verdict is None else "judge")
+
+
+def pass_rate(rows: list[Result]) -> Result:
+    share, error = scoring.proportion([not row["failed"] for row in rows])
+    return {"pass_rate": share, "pass_rate_stderr": error, "n": len(rows)}
+
+
 def rule_checks(settings: Evaluate) -> dict[str, Result]:
-    cases = rules.read_cases(settings)
+    paths = settings.data or [str(sources.SAMPLES / "rules.jsonl")]
+    cases = rules.read_cases(paths, settings.encoding, bool(settings.judge), settings.limit or None)
+    client = None
+    if api.is_url(settings.judge):
+        options = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
+        journal = beside(Path(settings.json or "answers.json"), "replies")
+        client = api.Client(settings.judge, settings.judge_name, "JUDGE_API_KEY", options, journal)
+    elif settings.judge:
+        sources.model_folder(settings.judge)
+    results = each_model(settings, lambda model, tokenizer: answer_cases(model, tokenizer, cases, settings))
+    try:
+        if settings.judge:
+            judge(results, cases, client, settings)
+    except (UserError, KeyboardInterrupt) as error:
+        target = Path(settings.json) if settings.json else judging.unused_name(Path("answers.json"))
+        write_results(target, results)
+        raise UserError(f"{str(error) or 'interrupted'}. The answers, not yet judged, are in {target}.") from None
+    if client:
+        client.forget()
 
-    def evaluate(model: models.Decoder, tokenizer: Tokenizer) -> Result:
-        prompts = [chat.prompt_ids(tokenizer, case.messages) for case in cases]
-        fitting = [row for row, ids in enumerate(prompts) if len(ids) < model.shape.max_len]
-        answers = dict(
-            zip(fitting, complete(model, tokenizer, [prompts[row] for row in fitting], settings), strict=True)
-        )
-        rows = []
-        for row, case in enumerate(cases):
-            text, stopped = answers.get(row, ("", False))
-            failed = rules.failures(case, text.strip(), stopped) if row in answers else ["prompt_too_long"]
-            about = {"case": case.origin, "category": case.category, "prompt": case.messages[-1]["content"]}
-            rows.append(about | {"text": text, "failed": failed})
-        return {"answers": rows}
-
-    results = each_model(settings, evaluate)
-    remote = settings.judge.startswith(("http://", "https://"))
-    judge = load(settings.judge, settings) if settings.judge and not remote else None
+    categories = dict.fromkeys(case.category for case in cases)
     for result in results.values():
         answers = result.pop("answers")
-        standing = [
-            (row, rules.judge_prompt(case, row["text"]))
-            for case, row in zip(cases, answers, strict=True)
-            if not row["failed"]
-        ]
-        if settings.judge and standing:
-            prompts = [prompt for _, prompt in standing]
-            verdicts = (
-                rules.local_verdicts(*judge, prompts)
-                if judge
-                else [rules.remote_verdict(settings.judge, settings.judge_name, p) for p in prompts]
-            )
-            for (row, _), passed in zip(standing, verdicts, strict=True):
-                row["failed"] += ["judge"] * (not passed)
-        categories = dict.fromkeys(case.category for case in cases)
-        result |= rules.summary(answers) | {
-            "by_category": {
-                name: rules.summary([row for row in answers if row["category"] == name]) for name in categories
-            },
-            "failures": dict(Counter(name for row in answers for name in row["failed"])),
-            "answers": answers,
-        }
+        result |= pass_rate(answers)
+        result["by_category"] = {name: pass_rate([a for a in answers if a["category"] == name]) for name in categories}
+        result["failures"] = dict(Counter(name for row in answers for name in row["failed"]))
+        result["answers"] = answers
     columns = [{**result["by_category"], "all": result} for result in results.values()]
     rows = [
         [name, part["n"], *(with_error(c[name], "pass_rate") for c in columns)] for name, part in columns[0].items()
@@ -197,56 +280,77 @@ def rule_checks(settings: Evaluate) -> dict[str, Result]:
     for name in sorted({name for result in results.values() for name in result["failures"]}):
         rows.append([f"  failed: {name}", "", *(result["failures"].get(name, 0) for result in results.values())])
     print(table(["pass rate", "n", *results], rows))
+    passes = [[not row["failed"] for row in result["answers"]] for result in results.values()]
+    add_differences(results, lambda number: scoring.paired_difference("pass_rate", passes[0], passes[number]))
     if settings.review and settings.review_size:
-        print(f"wrote {rules.write_review(results, settings)} for a person to read")
+        review = judging.write_review(results, Path(settings.review), settings.review_size, settings.seed)
+        print(f"wrote {review} for a person to read")
     return results
 
 
-def recited(model: models.Decoder, tokenizer: Tokenizer, texts: list[str]) -> Result:
-    """The share of texts whose next 32 tokens the model writes word for word, given the 32 before."""
+def recited(model: models.Decoder, tokenizer: Tokenizer, passages: list[str | Example]) -> Result:
+    """The share of passages whose next 32 tokens the model writes word for word.
+
+    It is given the 32 before them. Of a chat, it is given the prompt, and a short answer counts whole.
+    """
     rng, length = random.Random(0), min(RECITAL_TOKENS, model.shape.max_len // 2)
-    long = [ids for ids in tokenizer.encode_batch(texts) if len(ids) >= 2 * length]
-    requests = [(ids[rng.randint(0, len(ids) - 2 * length) :][: 2 * length], length) for ids in long]
+    requests = []
+    for passage in passages:
+        if isinstance(passage, Example):
+            with contextlib.suppress(ValueError):  # then it was not trained on
+                last = chat.samples_of(tokenizer, passage.messages, passage.tools)[-1]
+                start = len(last.ids) - last.trained[::-1].index(False)
+                ids = last.ids[: start + length]
+                requests.append((ids[-model.shape.max_len :], len(ids) - start))
+        elif len(ids := tokenizer.encode(passage)) >= 2 * length:
+            start = rng.randint(0, len(ids) - 2 * length)
+            requests.append((ids[start : start + 2 * length], length))
     exact = scoring.score(model, requests)[1]
-    share, error = scoring.proportion(exact.tolist()) if requests else (0.0, None)
+    share, error = scoring.proportion(exact.tolist()) if requests else (None, None)
     examples = [tokenizer.decode(ids) for (ids, _), found in zip(requests, exact, strict=True) if found][:10]
     return {"recited": share, "recited_stderr": error, "n": len(requests), "examples": examples}
 
 
 def sample(settings: Evaluate) -> dict[str, Result]:
     files = settings.data or ([] if settings.prompts else [str(sources.SAMPLES / "prompts.txt")])
-    lines = [line for file in files for line in read_lines(file, settings.encoding) if not line.startswith("# ")]
-    if not (prompts := settings.prompts + [line.replace("\\n", "\n") for line in lines]):
+    prompts = [*settings.prompts, *read_prompts(files, settings.encoding)]
+    if not prompts:
         raise UserError(f"{', '.join(files)} holds no prompts. Write one a line.")
+    shown = [prompt if isinstance(prompt, str) else prompt.messages[-1]["content"] for prompt in prompts]
+    passages: dict[str, list[str | Example]] = {}
     prepared = [path for path in settings.train_data if shards.is_prepared(path)]
-    passages = {
-        split: even_sample((d.text[:20_000] for d in documents_in(paths, settings, split)), RECITALS, random.Random(0))
-        for split, paths in (("train", settings.train_data), ("val", prepared))
-        if paths
-    }
+    for split, paths in (("train", settings.train_data), ("val", prepared)):
+        if paths:
+            every = (example or document.text[:20_000] for document, example in texts_and_chats(paths, settings, split))
+            passages[split] = even_sample(every, RECITALS, random.Random(0))
+
+    def encode(tokenizer: Tokenizer, prompt: str | Example) -> list[int]:
+        if isinstance(prompt, Example):
+            return chat.prompt_ids(tokenizer, prompt.messages, prompt.tools, settings.thinking)
+        if settings.as_chat:
+            return chat.prompt_ids(tokenizer, [{"role": "user", "content": prompt}], thinking=settings.thinking)
+        return tokenizer.encode_document(prompt)
 
     def evaluate(model: models.Decoder, tokenizer: Tokenizer) -> Result:
-        asked = [
-            chat.prompt_ids(tokenizer, [{"role": "user", "content": text}])
-            if settings.as_chat
-            else tokenizer.encode_document(text)
-            for text in prompts
-        ]
-        rows = zip(prompts, complete(model, tokenizer, asked, settings), strict=True)
+        asked = [encode(tokenizer, prompt) for prompt in prompts]
+        rows = zip(shown, complete(model, tokenizer, asked, settings), strict=True)
         return {
             "samples": [{"prompt": prompt, "text": text, "stopped": stop} for prompt, (text, stop) in rows],
             "memorisation": {split: recited(model, tokenizer, texts) for split, texts in passages.items()},
         }
 
     results = each_model(settings, evaluate)
-    for number, prompt in enumerate(prompts):
+    for number, prompt in enumerate(shown):
         print(f"\n=== {printable(prompt)}")
         for name, result in results.items():
-            print(f"--- {name}\n" * (len(results) > 1) + printable(result["samples"][number]["text"]))
-    if passages:
-        rows = [
-            [split, *(with_error(r["memorisation"][split], "recited") for r in results.values())] for split in passages
-        ]
+            if len(results) > 1:
+                print(f"--- {name}")
+            print(printable(result["samples"][number]["text"]))
+    rows = []
+    for split in passages:
+        parts = [result["memorisation"][split] for result in results.values()]
+        rows.append([split, *(with_error(part, "recited") if part["n"] else "none is long enough" for part in parts)])
+    if rows:
         print("\n" + table(["passages recited", *results], rows))
     return results
 
@@ -255,7 +359,7 @@ def reply(model: models.Decoder, tokenizer: Tokenizer, history: list[chat.Messag
     """The oldest turns give way when the context is full."""
     room, first = max(model.shape.max_len // 2, model.shape.max_len - settings.max_new_tokens), bool(settings.system)
     shown = list(history)
-    while len(ids := chat.prompt_ids(tokenizer, shown)) > room and len(shown) > first + 1:
+    while len(ids := chat.prompt_ids(tokenizer, shown, thinking=settings.thinking)) > room and len(shown) > first + 1:
         del shown[first : first + 2]
     tokens = (token for _, token in generate(model, tokenizer, [ids], settings))
     return chat.stream_text(tokenizer, tokens, lambda text: print(printable(text), end="", flush=True))
@@ -315,8 +419,7 @@ def main() -> None:
         check_file(Path(settings.json), [*settings.data, *settings.train_data])
     results = MODES[settings.mode](settings)
     if settings.json:
-        content = next(iter(results.values())) if len(results) == 1 else {"models": results}
-        write_json(Path(settings.json), {"note": MARK} | content)
+        write_results(Path(settings.json), results)
 
 
 if __name__ == "__main__":

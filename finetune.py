@@ -30,6 +30,7 @@ import lora
 import model as models
 import parallel
 import runs
+import tokenizer as tokenizing
 import train
 import tuning
 from adapters import Adapter
@@ -48,21 +49,22 @@ RESERVE = 1.5
 
 
 def adapter_for(found: folders.Found, tokenizer: Tokenizer, rows: tuning.Rows, settings: Finetune) -> Adapter:
-    used = {
-        token
-        for row in rows.train
-        for sample in row.samples
-        for token in tokenizer.control_ids.intersection(sample.ids)
-    }
-    ids = used - {tokenizer.end_of_text, tokenizer.start} if settings.train_chat_tokens else set()
-    tables = [adapters.EMBEDDING] + [adapters.HEAD] * (not found.shape.tied)
     dropout = 0.0 if settings.method == "qat" else settings.dropout  # dropout has no form as a rounded matrix
-    if found.adapter and found.base:  # it keeps its own rank, targets and rows
-        return replace(found.adapter, base=found.base.name, dropout=dropout)
-    targets = [f"{target}_proj" for target in settings.targets]
-    return Adapter(
-        found.name, settings.rank, settings.alpha, targets, dict.fromkeys(tables, sorted(ids)) if ids else {}, dropout
-    )
+    if found.adapter and found.base:  # it keeps its own rank and targets
+        adapter = replace(found.adapter, base=found.base.name, dropout=dropout)
+    else:
+        targets = [f"{target}_proj" for target in settings.targets]
+        adapter = Adapter(found.name, settings.rank, settings.alpha, targets, {}, dropout)
+    used = set()
+    for row in rows.train if settings.train_chat_tokens else []:
+        for sample in row.samples:
+            used |= tokenizer.added_ids.intersection(sample.ids)
+    trained_rows = {}
+    for table in [adapters.EMBEDDING] if found.shape.tied else [adapters.EMBEDDING, adapters.HEAD]:
+        earlier = adapter.rows.get(table, [])
+        if ids := earlier + sorted(used.difference(earlier)):
+            trained_rows[table] = ids
+    return replace(adapter, rows=trained_rows)
 
 
 def fitted(settings: Finetune, shape: Shape, world: World) -> Finetune:
@@ -120,7 +122,7 @@ def pilot(task: Task, rows: tuning.Rows, settings: Finetune, world: World) -> st
         train.update(task, step, optimizer, train.Progress(), 0.0, world, lambda: False)
         times.append(time.perf_counter())
     speed = world.size * sum(sum(packed.lengths) for packed in usual) / (times[-1] - times[1])
-    per_epoch, memory = sum(row.tokens for row in rows.train), peak_memory(world.device)
+    per_epoch, memory = sum(row.tokens for row in rows.epoch(0, settings.seed)), peak_memory(world.device)
     seconds = per_epoch * (settings.epochs + 0.4 * rows.pairs) / speed  # the reference is a forward pass
     cost = f", cost {RESERVE * seconds / 3600 * settings.price_per_hour:.2f}" * bool(settings.price_per_hour)
     expected, budget = (timedelta(seconds=round(factor * seconds)) for factor in (1, RESERVE))
@@ -150,11 +152,17 @@ def lasting_base(settings: Finetune) -> folders.Found:
 def finetune(settings: Finetune, world: World, point: Path | None) -> None:
     """From `point` on, if the run has saved before."""
     found = world.from_first(lambda: lasting_base(settings))
-    tokenizer, seq_len = found.tokenizer(), min(settings.seq_len, found.shape.max_len)
-    rows = tuning.read_rows(settings, tokenizer, seq_len)
+    resumed = runs.read_record(point) if point else {}
+    if "stage" not in resumed:
+        tokenizer = found.tokenizer()
+    else:  # a run keeps the template that it began with, and its way with personal data
+        tokenizer = tokenizing.load(point or "")
+        if settings.mask_personal is None:
+            settings.mask_personal = resumed["identity"]["mask_personal"]
+    rows = tuning.read_rows(settings, tokenizer, min(settings.seq_len, found.shape.max_len), new_run=not point)
     if found.shape.max_len < settings.seq_len:
-        world.say(f"the model's context is {seq_len}, so that is the longest row")
-    world.say("\n".join(map(printable, rows.notes)))
+        world.say(f"the model's context is {found.shape.max_len}, so that is the longest row")
+    world.say(printable(rows.notes))
     if settings.preview:
         for row in rows.train[: settings.preview]:
             world.say("\n".join([f"\n--- {row.origin}", *(printable(chat.marked(tokenizer, s)) for s in row.samples)]))
@@ -166,9 +174,11 @@ def finetune(settings: Finetune, world: World, point: Path | None) -> None:
     settings.embedding_scale = settings.embedding_scale or found.embedding_scale
     settings = fitted(settings, found.shape, world)
     adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
+    if adapter and "stage" in resumed and settings.train_chat_tokens == resumed["identity"]["train_chat_tokens"]:
+        adapter.rows = resumed["identity"]["model"].get("rows", {})
     model = build(found, adapter, settings, world)
-    resumed = runs.read_record(point) if point else {}
-    place = tuning.place_of(resumed, len(rows.train), settings.batch_size) if "stage" in resumed else None
+    epoch_rows = len(rows.epoch(0, settings.seed))
+    place = tuning.place_of(resumed, epoch_rows, settings.batch_size) if "stage" in resumed else None
     task = tuning.task_of(model, tokenizer, rows, settings, world, place)
     task.adapter = adapter
     count = sum(parameter.numel() for parameter in task.trained.values())
@@ -194,7 +204,7 @@ def finetune(settings: Finetune, world: World, point: Path | None) -> None:
         "identity": identity,
         "settings": asdict(settings)
         | {"data": [name if "://" in name else os.path.abspath(name) for name in settings.data]},
-        "stage": {"kind": stage, "rows": len(rows.train), "validation_rows": len(rows.val)},
+        "stage": {"kind": stage, "rows": len(rows.train), "epoch_rows": epoch_rows, "validation_rows": len(rows.val)},
         "files": world.from_first(lambda: conversations.fingerprint(settings.data)),
         "parent": found.lineage(),
     }

@@ -100,7 +100,10 @@ def open_folder(name: str, folder: Path, base: str = "") -> Found:
         ) from None
     if under.adapter or (record and under.fingerprint != record["identity"]["model"]["base"]):
         raise UserError(f"{under.name} is not the base that {name} was trained on. Give that with --adapter_base.")
-    return Found(name, folder, under.shape, record, adapter, under)
+    found = Found(name, folder, under.shape, record, adapter, under)
+    if not record and under.shape.tied and any(map(adapters.changes_a_table, read_adapter(found))):
+        found.shape = replace(under.shape, tied=False)  # PEFT changes the one and not the other
+    return found
 
 
 def stored(found: Found) -> Iterator[tuple[str, Tensor]]:
@@ -140,7 +143,8 @@ def write_description(folder: Path, shape: Shape, tokenizer: Tokenizer, dtype: s
     eos, pad = (tokenizer.backend.token_to_id(token) for token in (tokenizer.eos, tokenizer.pad))
     ids = {"bos_token_id": tokenizer.start, "eos_token_id": eos, "pad_token_id": pad}
     write_json(folder / "config.json", to_config(shape, dtype) | ids | {"pad_token_id": None})
-    write_json(folder / "generation_config.json", ids | {"eos_token_id": sorted(tokenizer.stop_ids)})
+    generation = ids | {"eos_token_id": sorted(tokenizer.stop_ids)} | tokenizer.sampling_defaults
+    write_json(folder / "generation_config.json", generation)
     tokenizer.save(folder)
 
 

@@ -1,7 +1,9 @@
 """Writes a model as one GGUF file for llama.cpp and Ollama. llama.cpp's own converter refuses a new BPE."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import chat
 from architecture import Shape
 from errors import UserError, optional
 from model import rope_frequencies
 from quantize import Q4_BLOCK, pack_q4_0, round_q4_0
-from tokenizer import TURN_END, Tokenizer
+from tokenizer import Tokenizer
+
+SAMPLING_NAMES = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def splitter_name(tokenizer: Tokenizer) -> str:
@@ -35,7 +46,8 @@ def add_vocabulary(writer: Any, gguf: Any, tokenizer: Tokenizer, size: int) -> N
     tokens = [tokenizer.backend.id_to_token(index) for index in range(size)]
     types = [kinds.UNUSED if token is None else kinds.NORMAL for token in tokens]
     for added in tokenizer.layout["added_tokens"]:
-        types[added["id"]] = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+        is_control = added["special"] or re.fullmatch(r"<\|.+\|>", added["content"])  # as llama.cpp takes them
+        types[added["id"]] = kinds.CONTROL if is_control else kinds.USER_DEFINED
     merges = bpe.get("merges", [])
     if bpe.get("byte_fallback"):  # Llama 2's SentencePiece: llama.cpp merges by score, so rank stands in for it
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -52,11 +64,25 @@ def add_vocabulary(writer: Any, gguf: Any, tokenizer: Tokenizer, size: int) -> N
     writer.add_token_list([f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)])
     writer.add_token_types(types)
     writer.add_bos_token_id(tokenizer.start)
-    writer.add_eos_token_id(tokenizer.backend.token_to_id(tokenizer.eos))
-    if (turn_end := tokenizer.backend.token_to_id(TURN_END)) is not None:
-        writer.add_eot_token_id(turn_end)
     writer.add_add_bos_token(bool(tokenizer.prefix))
+
+
+def add_chat(writer: Any, tokenizer: Tokenizer) -> None:
+    """llama.cpp has room for three stop tokens, so the one that ends a turn comes first."""
+    eos = tokenizer.backend.token_to_id(tokenizer.eos)
+    writer.add_eos_token_id(eos)
+    stops = sorted(tokenizer.stop_ids - {eos}, key=lambda index: index == tokenizer.end_of_text)
+    with suppress(ValueError, UserError):  # a template that fails on a plain chat has no such token
+        stops.sort(key=chat.turn_end(tokenizer).__ne__)
+    for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+        add(index)
     writer.add_chat_template(tokenizer.chat_template)
+    defaults = tokenizer.sampling_defaults
+    if not defaults.get("do_sample"):
+        return
+    for key, name in SAMPLING_NAMES.items():
+        if key in defaults:
+            getattr(writer, f"add_sampling_{name}")(defaults[key] if key == "top_k" else float(defaults[key]))
 
 
 def in_llama_cpp_order(name: str, weight: Tensor, shape: Shape) -> Tensor:
@@ -85,6 +111,7 @@ def write(path: Path, shape: Shape, weights: Iterable[tuple[str, Tensor]], token
     writer.add_rope_freq_base(shape.rope_theta)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
     add_vocabulary(writer, gguf, tokenizer, shape.vocab)
+    add_chat(writer, tokenizer)
     if shape.rope_scaling:
         slowing = rope_frequencies(replace(shape, rope_scaling=None)) / rope_frequencies(shape)
         writer.add_tensor("rope_freqs.weight", slowing.numpy())

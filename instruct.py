@@ -1,7 +1,8 @@
-"""Builds chat rows for finetune.py from documents: by your templates, or written by a local chat model.
+"""Builds chat rows for finetune.py from documents: by your templates, or written by a chat model.
 
 python instruct.py OUT.jsonl --input PATH ... --templates FILE [--seeds FILE]
 python instruct.py OUT.jsonl --input PATH ... --model MODEL [--seeds FILE]
+python instruct.py OUT.jsonl --input PATH ... --model URL --model_name NAME [--seeds FILE]
 
 PATH is a prepared folder or text files. A template is a record with `user` and `assistant`, in which
 {text}, {title}, {body}, {start}, {rest} and {instruction} are filled in. Seeds are instructions, one a line.
@@ -16,27 +17,29 @@ if __name__ == "__main__":
 import json
 import random
 import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-import conversations
 import model as models
 import parallel
-from chat import prompt_ids
+from chat import Message, prompt_ids, split_reply
 from cleaning import split_long
 from config.settings import Corpus
-from conversations import Example
+from conversations import Example, Notes
 from corpus import documents_in, even_sample
 from documents import Document, read_converted, read_lines
 from errors import UserError, plain_errors
-from files import write_text
+from files import beside, write_text
 from filters import judge
+from markup import printable
+from support import chat_rows
+from support.api import Client, Reply, is_url
 from support.generation import complete
 
+Writer = Callable[[list[list[Message]]], list[Reply]]
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 FIELDS = ("text", "title", "body", "start", "rest", "instruction")
 ASK = {
@@ -53,6 +56,7 @@ class Draft:
     assistant: str
     made_by: dict[str, str]
     fault: str = ""
+    reasoning: str = ""
 
 
 def passages(settings: Instruct, rng: random.Random) -> list[Document]:
@@ -100,70 +104,130 @@ def from_templates(chosen: list[Document], seeds: list[str], settings: Instruct,
             )
 
 
-def from_model(chosen: list[Document], seeds: list[str], settings: Instruct, rng: random.Random) -> Iterator[Draft]:
+def local_writer(settings: Instruct) -> Writer:
     device = parallel.choose_device(settings.device)
     model, tokenizer = models.load(settings.model, device, parallel.choose_dtype("auto", device))
 
-    def answers(prompts: list[str]) -> list[tuple[str, bool]]:
-        ids = [prompt_ids(tokenizer, [{"role": "user", "content": prompt}]) for prompt in prompts]
-        return [(text.strip(), stopped) for text, stopped in complete(model, tokenizer, ids, settings)]
+    def write(chats: list[list[Message]]) -> list[Reply]:
+        prompts = [prompt_ids(tokenizer, messages, thinking=settings.thinking) for messages in chats]
+        replies = []
+        for ids, (written, stopped) in zip(prompts, complete(model, tokenizer, prompts, settings), strict=True):
+            reasoning, text = split_reply(tokenizer, ids, written)
+            replies.append(Reply(text, reasoning, stopped))
+        return replies
+
+    return write
+
+
+def remote_client(settings: Instruct) -> Client:
+    options = {
+        "max_tokens": settings.max_new_tokens,
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        "seed": settings.seed,
+        "chat_template_kwargs": {"enable_thinking": settings.thinking},
+    }
+    journal = beside(Path(settings.out), "replies")
+    return Client(settings.model, settings.model_name, "INSTRUCT_API_KEY", options, journal)
+
+
+def from_model(
+    chosen: list[Document], seeds: list[str], write: Writer, settings: Instruct, rng: random.Random
+) -> Iterator[Draft]:
+    def ask(prompts: list[str]) -> list[Reply]:
+        return write([[{"role": "user", "content": prompt}] for prompt in prompts])
 
     if seeds:
-        questions = [(rng.choice(seeds), True) for _ in chosen]
+        questions = [Reply(rng.choice(seeds)) for _ in chosen]
     else:
-        questions = answers([fill(ASK.get(passage.lang, ASK["en"]), passage.text) for passage in chosen])
-    prompts = [f"{passage.text}\n\n{question}" for passage, (question, _) in zip(chosen, questions, strict=True)]
-    name = Path(settings.model).name if Path(settings.model).exists() else settings.model
-    for passage, prompt, (question, asked), (answer, ended) in zip(
-        chosen, prompts, questions, answers(prompts), strict=True
-    ):
-        fault = "" if asked and ended else "unfinished"
-        if not seeds and not question.endswith(("?", "？")):
-            fault = fault or "not_a_question"
-        made_by = {"method": "model-written from a seed" if seeds else "model-written", "model": name}
-        yield Draft(passage, prompt if seeds else question, answer, made_by, fault)
+        questions = ask([fill(ASK.get(passage.lang, ASK["en"]), passage.text) for passage in chosen])
+    if is_url(settings.model):  # its address may be private
+        name = settings.model_name or "unnamed"
+    else:
+        name = Path(settings.model).name if Path(settings.model).exists() else settings.model
+    made_by = {"method": "model-written from a seed" if seeds else "model-written", "model": name}
+    drafts = []
+    for passage, question in zip(chosen, questions, strict=True):
+        drafts.append(Draft(passage, question.text.strip(), "", made_by, fault_of_reply(question)))
+        if not seeds and not drafts[-1].user.endswith(("?", "？")):
+            drafts[-1].fault = drafts[-1].fault or "not_a_question"
+    sound = [draft for draft in drafts if not draft.fault]
+    prompts = [f"{draft.passage.text}\n\n{draft.user}" for draft in sound]
+    for draft, prompt, answer in zip(sound, prompts, ask(prompts), strict=True):
+        draft.user = prompt if seeds else draft.user
+        draft.assistant, draft.fault = answer.text.strip(), fault_of_reply(answer)
+        draft.reasoning = answer.reasoning if settings.thinking else ""
+    return iter(drafts)
+
+
+def fault_of_reply(reply: Reply) -> str:
+    if reply.refusal:
+        return f"refused ({reply.refusal[:100]})"
+    return "" if reply.stopped else "unfinished"
 
 
 def fault_of(draft: Draft) -> str:
+    if draft.fault:
+        return draft.fault
     if not draft.user or not draft.assistant:
         return "empty"
     if draft.assistant == draft.user:
         return "echo"
-    return draft.fault or judge(draft.assistant, draft.passage.lang == "code", ANSWER_RULES)[1]
+    return judge(draft.assistant, draft.passage.lang == "code", ANSWER_RULES)[1]
+
+
+def without_personal_data(chosen: list[Document], settings: Instruct, notes: Notes) -> list[Document]:
+    """Before any model sees them, as it may be someone else's."""
+    texts = [Example(f"{p.source}:{number}", [{"role": "user", "content": p.text}]) for number, p in enumerate(chosen)]
+    kept = chat_rows.screen(texts, settings.mask_personal, settings.allow_personal, notes)
+    return [replace(chosen[int(e.origin.rpartition(":")[2])], text=e.messages[0]["content"]) for e in kept]
+
+
+def finished_rows(drafts: list[Draft], settings: Instruct, notes: Notes) -> list[dict[str, Any]]:
+    examples, by_origin = [], {}
+    for number, draft in enumerate(drafts, 1):
+        origin = f"draft:{number}"
+        if fault := fault_of(draft):
+            notes.leave_out(origin, fault)
+            continue
+        answer = {"role": "assistant", "content": draft.assistant}
+        if draft.reasoning:
+            answer["reasoning_content"] = draft.reasoning
+        examples.append(Example(origin, [{"role": "user", "content": draft.user}, answer]))
+        by_origin[origin] = draft
+    examples = chat_rows.screen(examples, settings.mask_personal, settings.allow_personal, notes)
+    if not examples:
+        raise UserError(f"no row passed the filters. Try other templates, seeds or another model.\n{notes}")
+    rows = []
+    for place, (example, original) in enumerate(zip(examples, chat_rows.near_copies(examples), strict=True)):
+        draft = by_origin[example.origin]
+        if original == place:
+            rows.append({"messages": example.messages, "source": draft.passage.source, "made_by": draft.made_by})
+        else:
+            notes.leave_out(example.origin, "duplicate")
+    return rows
 
 
 def main() -> None:
     settings = config.parse(Instruct, __doc__)
-    rng = random.Random(settings.seed)
+    rng, notes = random.Random(settings.seed), Notes()
     if bool(settings.templates) == bool(settings.model):
         raise UserError("give either --templates or --model.")
     if Path(settings.out).exists():
         raise UserError(f"{settings.out} exists. Name a new file.")
+    client = remote_client(settings) if is_url(settings.model) else None
     seeds = read_lines(settings.seeds, settings.encoding) if settings.seeds else []
-    drafts = list((from_templates if settings.templates else from_model)(passages(settings, rng), seeds, settings, rng))
-    dropped, examples = Counter[str](), []
-    for number, draft in enumerate(drafts):
-        if fault := fault_of(draft):
-            dropped[fault] += 1
-            continue
-        turns = [{"role": "user", "content": draft.user}, {"role": "assistant", "content": draft.assistant}]
-        examples.append(conversations.masked(Example(str(number), turns), [], Counter()))
-    if not examples:
-        raise UserError(f"no row passed the filters ({dict(dropped)}). Try other templates, seeds or another model.")
-    kept = [examples[row] for row in np.unique(conversations.near_copies(examples))]
-    dropped["duplicate"] = len(examples) - len(kept)
-    rows = [
-        {
-            "messages": example.messages,
-            "source": (draft := drafts[int(example.origin)]).passage.source,
-            "made_by": draft.made_by,
-        }
-        for example in kept
-    ]
+    chosen = without_personal_data(passages(settings, rng), settings, notes)
+    if settings.templates:
+        drafts = from_templates(chosen, seeds, settings, rng)
+    else:
+        write = partial(client.ask, concurrency=settings.concurrency) if client else local_writer(settings)
+        drafts = from_model(chosen, seeds, write, settings, rng)
+    rows = finished_rows(list(drafts), settings, notes)
     write_text(Path(settings.out), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    print(
-        f"wrote {len(rows):,} rows to {settings.out}; dropped: {', '.join(f'{n} {why}' for why, n in dropped.items())}"
-    )
+    if client:
+        client.forget()
+    print(printable(f"{notes}\nwrote {len(rows):,} rows to {settings.out}".strip()))
 
 
 if __name__ == "__main__":

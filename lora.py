@@ -108,6 +108,8 @@ def attach(
     earlier: dict[str, Tensor],
 ) -> None:
     """Fills an empty model, quantising each matrix as it arrives. `earlier` is an adapter to go on from."""
+    if any(map(adapters.changes_a_table, earlier)):
+        raise UserError("an adapter of the embedding or head is not trained further. Export it, and tune the export.")
     model.requires_grad_(False)
     for name, weight in weights:
         path, _, kind = name.rpartition(".")
@@ -125,6 +127,8 @@ def attach(
     for name, parameter in trained.items():
         if name in earlier and earlier[name].shape == parameter.shape:
             parameter.data.copy_(unused.pop(name))
+        elif name in earlier and name.endswith(adapters.ROWS):  # new data has brought more tokens
+            parameter.data[: len(earlier[name])] = unused.pop(name)
         elif name.endswith(adapters.B):
             parameter.data.zero_()
         elif name.endswith(adapters.A):

@@ -22,9 +22,9 @@ def fenced(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
-def with_error(result: dict[str, Any], key: str) -> str:
+def with_error(result: dict[str, Any], key: str, sign: str = "") -> str:
     error = result.get(f"{key}_stderr")
-    return f"{result[key]:.4f}" + (f" ± {error:.4f}" if error is not None else "")
+    return f"{result[key]:{sign}.4f}" + (f" ± {error:.4f}" if error is not None else "")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

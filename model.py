@@ -315,7 +315,10 @@ def read_weights(found: folders.Found, as_trained: bool = True) -> Iterator[tupl
     if not (found.adapter and found.base):
         return checked(found.shape, folders.stored(found), found.folder)
     rounding = found.method if as_trained else ""
-    return adapters.merged(read_weights(found.base), found.adapter, folders.read_adapter(found), rounding)
+    base = read_weights(found.base)
+    if found.base.shape.tied and not found.shape.tied:
+        base = adapters.untied(base)
+    return adapters.merged(base, found.adapter, folders.read_adapter(found), rounding)
 
 
 def load(

@@ -1,9 +1,10 @@
 """The run folder: what it holds, which checkpoints are sound, and whether a command may resume it."""
 
+import math
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,20 @@ def read_record(folder: Path) -> dict[str, Any]:
         record["identity"]["model"].setdefault("activation", "silu")  # 0.1 had no other, and did not record it
         record["identity"].setdefault("fp8", False)
     return record
+
+
+def best_checkpoint(run: Path) -> tuple[float, Path | None]:
+    """The lowest validation loss, and the checkpoint that has it. Those after it may still carry its figure."""
+    best: tuple[float, Path | None] = math.inf, None
+    data = None
+    for checkpoint in reversed(checkpoints(run)):
+        with suppress(UserError, OSError, KeyError):  # it is damaged, or was saved before any validation
+            record = read_record(checkpoint)
+            data = data or record["identity"]["data"]  # losses on other rows do not compare
+            loss = record["progress"]["validation"]["val_loss"]
+            if loss <= best[0] and record["identity"]["data"] == data:
+                best = loss, checkpoint
+    return best
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

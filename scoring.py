@@ -5,13 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import chat
 import model as models
+from conversations import Example, texts_of
+from errors import UserError
 from loss import chunk_rows
 from tokenizer import Tokenizer
 
@@ -95,11 +99,10 @@ def score(model: models.Decoder, requests: Sequence[Request], progress: bool = T
     return totals, greedy
 
 
-def windows(ids: list[int], length: int) -> Iterator[Request]:
-    """Scores every token but the first once. Past the first window, each sees at least half a window."""
-    done = 1
+def windows(ids: list[int], length: int, done: int = 1) -> Iterator[Request]:
+    """Scores every token after the first `done` once. Past the first window, each sees at least half a window."""
     while done < len(ids):
-        end = min(len(ids), length + 1 if done == 1 else done + max(1, length // 2))
+        end = min(len(ids), length + 1 if done <= length else done + max(1, length // 2))
         yield ids[max(0, end - length - 1) : end], end - done
         done = end
 
@@ -113,6 +116,32 @@ def document_losses(
     scores, _ = score(model, [window for _, window in owned], progress)
     nats = -np.bincount([row for row, _ in owned], scores, len(texts))
     return np.stack([nats, [len(ids) for ids in encoded], [len(text.encode()) for text in texts]], axis=1)
+
+
+def answer_losses(model: models.Decoder, tokenizer: Tokenizer, chats: Sequence[Example], length: int) -> np.ndarray:
+    """As document_losses, but of the answers alone, in the model's template: what finetune.py validates on."""
+    owned, sizes = [], []
+    for row, example in enumerate(chats):
+        try:
+            samples = chat.samples_of(tokenizer, example.messages, example.tools)
+        except ValueError as error:
+            raise UserError(f"{example.origin} cannot be scored: {error}.") from None
+        for sample in samples:
+            edges = np.flatnonzero(np.diff([False, *sample.trained, False])).tolist()
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                owned += [(row, window) for window in windows(sample.ids[:end], length, start)]
+        answers = [text for turn in example.messages if chat.is_trained(turn) for text in texts_of(turn)]
+        sizes.append(len("".join(answers).encode()))
+    scores, _ = score(model, [window for _, window in owned])
+    rows, counts = [row for row, _ in owned], [count for _, (_, count) in owned]
+    return np.stack([-np.bincount(rows, scores), np.bincount(rows, counts), sizes], axis=1)
+
+
+def paired_difference(key: str, before: Any, after: Any, units: Any = None) -> dict[str, float | None]:
+    """Of two models' sums over the same items. What makes an item hard for both cancels out of its error."""
+    change = np.array(after, float) - np.array(before, float)
+    units = np.ones(len(change)) if units is None else units
+    return {key: float(change.sum() / units.sum()), f"{key}_stderr": ratio_error(change, units)}
 
 
 def proportion(flags: Sequence[bool]) -> tuple[float, float | None]:

@@ -46,6 +46,7 @@ class Task:
     eval_steps: set[int] = field(default_factory=set)
     save_steps: set[int] = field(default_factory=set)
     milestones: set[int] = field(default_factory=set)  # saved, and never pruned
+    keep_best: bool = False  # save at each new lowest validation loss, and never prune that checkpoint
     adapter: Adapter | None = None  # if only an adapter is trained and saved
     origin: int = 0  # a branch's schedule starts at this step,
     origin_rate: float = 0.0  # and at this share of the peak rate

@@ -26,6 +26,7 @@ from documents import Input, read_documents, say_unused
 from errors import UserError, plain_errors
 from files import digest, read_json, write_json, write_text
 from mixing import shares
+from support.templates import PLAIN_CHATML, own_template
 
 END_OF_TEXT, PAD, TURN_START, TURN_END = "<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>"
 CONTROL_TOKENS = [END_OF_TEXT, PAD, TURN_START, TURN_END]
@@ -37,11 +38,7 @@ SPLIT_NAMES = {SPLIT: "qwen2", SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"): "llam
 SAFE_CUT = re.compile(r"[A-Za-z\u4e00-\u9fa5](?=[ ，。\n])")  # SPLIT always breaks between a letter and these
 BULK_CACHE_TOKENS = 10_000_000  # gigatoken remembers every piece that it meets, so it is made anew after this many
 LONG_RUN = re.compile(r"[\u3400-\u9fff]{24}|[^\W\d]{64}|[^\w\s]{128}|\s{128}")
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+SAMPLING_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Tokenizer:
@@ -53,9 +50,18 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self.backend, settings = backend, settings or {}
         self.size = max(backend.get_vocab().values()) + 1
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = set(added)
+        self.control_ids = {index for index, token in added.items() if token.special}
+        for token in added.values():
+            if token.special and token.normalized:  # as in early Llama 2 files, where </s> is missed after a word
+                backend.add_special_tokens([tokenizers.AddedToken(token.content, normalized=False, special=True)])
+
         named = {key: settings.get(f"{key}_token") for key in ("bos", "eos", "pad")}
         named = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
-        ends = [END_OF_TEXT, "<|end_of_text|>", "</s>", named["eos"]]
+        usual = [END_OF_TEXT, "<|end_of_text|>", "</s>"]
+        # Added tokens first: Qwen's vocabulary has </s> as ordinary text.
+        ends = [*(token for token in usual if backend.token_to_id(token) in added), named["eos"], *usual]
         end = next((token for token in ends if token and backend.token_to_id(token) is not None), None)
         if end is None:
             raise UserError(f"the tokenizer has no token to end documents with. Add {END_OF_TEXT} to it.")
@@ -63,14 +69,25 @@ class Tokenizer:
         self.eos: str = named["eos"] or end
         self.bos: str | None = named["bos"]
         self.pad: str = named["pad"] or (PAD if backend.token_to_id(PAD) is not None else self.eos)
-        self.start: int = backend.token_to_id(self.bos or self.eos)
-        has_turns = backend.token_to_id(TURN_START) is not None and backend.token_to_id(TURN_END) is not None
-        ours = CHAT_TEMPLATE if has_turns else CHAT_TEMPLATE.replace(TURN_END, self.eos)
-        self.chat_template: str = settings.get("chat_template") or ours
-        self.stop_ids = {self.end_of_text, backend.token_to_id(self.eos), backend.token_to_id(TURN_END)} - {None}
-        self.stop_ids |= set(settings.get("stop_ids", []))
+        self.start: int = backend.token_to_id(self.bos or end)
         self.prefix = [index for index in backend.encode("a").ids[:1] if index == self.start]  # a BOS that it adds
-        self.control_ids = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+
+        has_turns = backend.token_to_id(TURN_START) is not None and backend.token_to_id(TURN_END) is not None
+        self.own_turn_end = TURN_END if has_turns else self.eos
+        self.chat_template: str = settings.get("chat_template") or self.own_template()
+        generation = settings.get("generation", {})
+        self.sampling_defaults = {key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None}
+        self.stop_ids = {self.end_of_text, backend.token_to_id(self.eos), backend.token_to_id(TURN_END)} - {None}
+        self.stop_ids |= set(np.ravel(generation.get("eos_token_id") or []).tolist())
+
+    def own_template(self, thinks: bool = False) -> str:
+        return own_template(self.own_turn_end, bool(self.prefix and self.bos), thinks)
+
+    @property
+    def has_own_template(self) -> bool:
+        """Whether its template is onebee's, of any release."""
+        plain = PLAIN_CHATML.replace(TURN_END, self.own_turn_end)
+        return self.chat_template in (plain, self.own_template(), self.own_template(thinks=True))
 
     @cached_property
     def layout(self) -> dict[str, Any]:
@@ -166,7 +183,7 @@ def load(name: str | Path) -> Tokenizer:
     if settings and template.exists():
         settings["chat_template"] = template.read_text(encoding="utf-8")
     if settings and (generation := path.with_name("generation_config.json")).exists():
-        settings["stop_ids"] = np.ravel(read_json(generation).get("eos_token_id") or []).tolist()
+        settings["generation"] = read_json(generation)
     if isinstance(settings.get("chat_template"), list):
         settings["chat_template"] = {row["name"]: row["template"] for row in settings["chat_template"]}["default"]
     return Tokenizer(backend, settings)

@@ -144,12 +144,17 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
     milestones = passed | task.milestones | set(settings.milestones)
     progress.milestones = sorted(milestones)
     state_bytes = sum(4 * tensor.numel() for tensor in state.values())
-    world.from_first(lambda: checkpoint.check_disk(run, state_bytes * (settings.keep_last + len(milestones) + 2)))
+    world.from_first(
+        lambda: checkpoint.check_disk(
+            run, state_bytes * (settings.keep_last + len(milestones) + (3 if task.keep_best else 2))
+        )
+    )
     world.from_first(lambda: runs.begin(run, progress.step, asdict(settings)))
-    saver = checkpoint.Saver(run, world, settings.keep_last, milestones, progress.step)
+    saver = checkpoint.Saver(run, world, settings.keep_last, milestones, task.keep_best, progress.step)
     monitor = Monitor(run, world, model.dtype, progress.step, task.steps, settings.tensorboard)
     prompts = [task.encode_prompt(prompt)[-(model.shape.max_len // 2) :] for prompt in settings.prompts]
     saved_at, bad_steps = time.monotonic(), 0
+    best_loss = world.from_first(lambda: runs.best_checkpoint(run)[0])
 
     def save(sample: bool = True) -> None:
         nonlocal saved_at
@@ -215,6 +220,8 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
                 if progress.validation:
                     monitor.validated(number, progress.validation)
             due = number in milestones | task.save_steps or (settings.save_every and number % settings.save_every == 0)
+            if task.keep_best and progress.validation.get("val_loss", math.inf) < best_loss:
+                best_loss, due = progress.validation["val_loss"], True
             overdue = world.any(
                 0 < settings.save_minutes * 60 < time.monotonic() - saved_at or number >= saver.retry_step
             )
@@ -224,6 +231,9 @@ def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
         save_or_fail()
         save_result(task, progress, run, world)
         monitor.draw(now=True)
+    best_loss, best = runs.best_checkpoint(run)
+    if task.keep_best and best:
+        world.say(f"the best validation loss, {best_loss:.4f}, is that of {best}")
 
 
 def describe(folder: Path, task: Task, progress: dict[str, Any]) -> None:

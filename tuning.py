@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import Counter
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ import chat
 import conversations
 from chat import Sample
 from config.settings import Finetune
-from conversations import Example
+from conversations import Example, Notes
 from errors import UserError
 from loss import token_losses, weighted_loss
 from model import Decoder
 from parallel import World
+from support import chat_rows
 from task import Step, Task, on_device
 from tokenizer import Tokenizer
 
@@ -31,6 +32,7 @@ from tokenizer import Tokenizer
 class Row:
     origin: str
     samples: list[Sample]  # a chat, or its turns if the template splits it; for DPO, chosen then rejected
+    weight: float = 1.0  # how often an epoch has it
     reference: float = 0.0  # DPO: the starting model's log-probability of chosen less that of rejected
 
     @property
@@ -47,7 +49,18 @@ class Rows:
     train: list[Row]
     val: list[Row]
     pairs: bool
-    notes: list[str]
+    notes: str
+
+    def epoch(self, number: int, seed: int) -> list[Row]:
+        """In its order. Rows of a fractional weight take turns, so that none is wasted."""
+        rows = []
+        for weight in dict.fromkeys(row.weight for row in self.train):
+            group = [row for row in self.train if row.weight == weight]
+            if weight != 1:
+                random.Random(seed).shuffle(group)
+            count = max(1, round(weight * len(group)))
+            rows += [group[place % len(group)] for place in range(number * count, (number + 1) * count)]
+        return [rows[place] for place in np.random.RandomState([seed, number]).permutation(len(rows))]
 
 
 @dataclass
@@ -63,54 +76,82 @@ class Packed:
     weight: float  # 0 if it only keeps this rank in step with the others
 
 
-def encoded(examples: list[Example], tokenizer: Tokenizer, seq_len: int, skipped: dict[str, list[str]]) -> list[Row]:
+def encoded(examples: list[Example], tokenizer: Tokenizer, seq_len: int, notes: Notes) -> list[Row]:
     rows = []
     for example in examples:
         try:
-            samples = [
-                s
-                for side in filter(None, (example.messages, example.rejected))
-                for s in chat.samples_of(tokenizer, side)
-            ]
+            samples = chat.samples_of(tokenizer, example.messages, example.tools, seq_len)
+            if example.rejected:
+                samples += chat.samples_of(tokenizer, example.rejected, example.tools, seq_len)
+            if example.rejected and samples[0] == samples[1]:
+                raise ValueError("the chat template renders chosen and rejected alike")
         except ValueError as error:
-            skipped.setdefault(str(error), []).append(example.origin)
-            continue
-        if max(len(sample.ids) for sample in samples) > seq_len:
-            skipped.setdefault(f"longer than --seq_len {seq_len}, and answers are never cut", []).append(example.origin)
+            notes.leave_out(example.origin, str(error))
         else:
-            rows.append(Row(example.origin, samples))
+            rows.append(Row(example.origin, samples, example.weight))
     return rows
 
 
-def read_rows(settings: Finetune, tokenizer: Tokenizer, seq_len: int) -> Rows:
-    notes: list[str] = []
-    read, counts = conversations.read_examples(settings.data, settings.encoding, notes), Counter[str]()
-    masked = (
-        [conversations.masked(e, settings.allow_personal, counts) for e in read] if settings.mask_personal else read
-    )
-    examples = conversations.distinct(masked)
-    notes.append(f"{len(read):,} rows read; {len(read) - len(examples):,} exact duplicates removed")
-    notes += [f"replaced by stand-ins: {', '.join(f'{count} {kind}' for kind, count in counts.items())}"] * bool(counts)
-    copies = conversations.near_copies(examples)
+def choose_template(tokenizer: Tokenizer, examples: list[Example]) -> None:
+    """A model's template stays, unless it is onebee's own and the chats need more than it has."""
+    if not tokenizer.has_own_template:
+        return
+    answers = [turn for example in examples for turn in example.messages if chat.is_trained(turn)]
+    features = {name for example in examples for name in chat.features_of(example.messages, example.tools)}
+    if "reasoning" in features or any(chat.split_reasoning(turn["content"])[0] for turn in answers):
+        tokenizer.chat_template = tokenizer.own_template(thinks=True)
+    elif features & {"tools", "tool calls"} and tokenizer.chat_template != tokenizer.own_template(thinks=True):
+        tokenizer.chat_template = tokenizer.own_template()
+
+
+def read_chats(paths: list[str], weights: list[float], settings: Finetune, notes: Notes) -> list[Example]:
+    if weights and len(weights) != len(paths):
+        raise UserError(f"--weights has {len(weights)} numbers for {len(paths)} paths in --data. Give one for each.")
+    read = []
+    for group, weight in zip([[path] for path in paths] if weights else [paths], weights or [1.0], strict=True):
+        examples = conversations.read_examples(group, settings.encoding, notes, settings.columns)
+        read += [replace(example, weight=weight) for example in examples if weight]
+    if not read:
+        raise UserError(f"{', '.join(paths)} holds no rows to train on. Give files of chats.\n{notes}".strip())
+    examples = chat_rows.distinct(read)
+    notes.said.append(f"{len(read):,} rows read; {len(read) - len(examples):,} exact duplicates removed")
+    return chat_rows.screen(examples, settings.mask_personal, settings.allow_personal, notes)
+
+
+def split_chats(settings: Finetune, notes: Notes) -> tuple[list[Example], list[Example]]:
+    examples = read_chats(settings.data, settings.weights, settings, notes)
+    copies = chat_rows.near_copies(examples)
     if len(near := np.flatnonzero(copies != np.arange(len(copies)))):
-        fate = "dropped" if settings.drop_near_duplicates else "kept (see --drop_near_duplicates)"
+        verdict = "dropped" if settings.drop_near_duplicates else "kept (see --drop_near_duplicates)"
         copy, original = examples[near[0]].origin, examples[copies[near[0]]].origin
-        notes.append(f"{len(near):,} near duplicates {fate}, such as {copy} of {original}")
+        notes.said.append(f"{len(near):,} near duplicates {verdict}, such as {copy} of {original}")
     if settings.drop_near_duplicates:
         examples = [examples[row] for row in np.unique(copies)]
         copies = np.arange(len(examples))
-    skipped: dict[str, list[str]] = {}
-    train, val = (
-        encoded(side, tokenizer, seq_len, skipped) for side in conversations.split(examples, copies, settings.val_share)
+    if not settings.val_data:
+        return chat_rows.split(examples, copies, settings.val_share)
+    val = read_chats(settings.val_data, [], settings, notes)
+    return chat_rows.apart_from(examples, val, notes), val
+
+
+def read_rows(settings: Finetune, tokenizer: Tokenizer, seq_len: int, new_run: bool = True) -> Rows:
+    notes = Notes()
+    train, val = split_chats(settings, notes)
+    kinds = {bool(example.rejected): example.origin for example in train + val}
+    if len(kinds) > 1:
+        raise UserError(f"{kinds[True]} is a preference pair and {kinds[False]} a plain chat. Train on one kind.")
+    if new_run:
+        choose_template(tokenizer, train)
+    rows = Rows(encoded(train, tokenizer, seq_len, notes), encoded(val, tokenizer, seq_len, notes), True in kinds, "")
+    if not rows.train or (settings.val_data and not rows.val):
+        raise UserError(f"no row is left to {'validate' if rows.train else 'train'} on.\n{notes}")
+    epoch = rows.epoch(0, settings.seed)
+    rows.notes = (
+        f"{notes}\n{len(rows.train):,} rows to train on and {len(rows.val):,} to validate on; an epoch is "
+        f"{len(epoch):,} rows and {sum(row.tokens for row in epoch):,} tokens, "
+        f"{sum(row.answer_tokens for row in epoch):,} of them answers"
     )
-    notes += [f"{len(origins):,} rows left out, such as {origins[0]}: {reason}" for reason, origins in skipped.items()]
-    if not train:
-        raise UserError(f"no row is left to train on. {notes[-1]}.")
-    notes.append(
-        f"{len(train):,} rows to train on and {len(val):,} to validate on; an epoch is "
-        f"{sum(row.tokens for row in train):,} tokens, {sum(row.answer_tokens for row in train):,} of them answers"
-    )
-    return Rows(train, val, bool(read[0].rejected), notes)
+    return rows
 
 
 def spread(groups: list[Row], capacity: int, ranks: int) -> list[list[Row]]:
@@ -217,7 +258,7 @@ def batch_span(number: int, start: Place, count: int, batch_size: int) -> tuple[
 def place_of(record: dict[str, Any], count: int, batch_size: int) -> Place:
     """Where batches are cut from when a run resumes: anew from where it stopped, if they have changed."""
     start, step = Place(*record.get("place", ())), record["progress"]["step"]
-    before = record["stage"]["rows"], record["identity"]["batch_size"]
+    before = record["stage"].get("epoch_rows", record["stage"]["rows"]), record["identity"]["batch_size"]
     if before == (count, batch_size):
         return start
     epoch, row, _ = batch_span(step + 1, start, *before)
@@ -227,7 +268,7 @@ def place_of(record: dict[str, Any], count: int, batch_size: int) -> Place:
 def task_of(
     model: Decoder, tokenizer: Tokenizer, rows: Rows, settings: Finetune, world: World, start: Place | None = None
 ) -> Task:
-    start, count, shape = start or Place(), len(rows.train), model.shape
+    start, count, shape = start or Place(), len(rows.epoch(0, settings.seed)), model.shape
     per_epoch = math.ceil(count / settings.batch_size)
     epoch_end = start.step + math.ceil((count - start.row) / settings.batch_size)
     origin = epoch_end - (start.epoch + 1) * per_epoch  # where a run at this batch size would have begun
@@ -235,12 +276,12 @@ def task_of(
     passes = 6 if settings.method in ("full", "qat") else 4  # a frozen matrix needs no gradient of its own
 
     @lru_cache(1)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.RandomState([settings.seed, epoch]).permutation(count)
+    def order(epoch: int) -> list[Row]:
+        return rows.epoch(epoch, settings.seed)
 
     def rows_at(number: int) -> list[Row]:
         epoch, first, end = batch_span(number, start, count, settings.batch_size)
-        return [rows.train[index] for index in order(epoch)[first:end]]
+        return order(epoch)[first:end]
 
     def batch(number: int) -> Step:
         chosen = rows_at(number)
@@ -267,4 +308,5 @@ def task_of(
         origin=origin,
         eval_steps=epoch_ends,
         save_steps=epoch_ends,
+        keep_best=True,
     )

@@ -18,7 +18,7 @@ import transformers
 import choice
 import model as models
 import parallel
-from config.settings import Evaluate, Sampling
+from config.settings import Sampling
 from markup import table
 from support.generation import complete
 
@@ -35,12 +35,9 @@ def multiple_choice(path, limit, model, tokenizer, reference, name):
     from lm_eval.models.huggingface import HFLM
 
     exam = Path(path, "dev").is_dir()
-    settings = Evaluate(
-        data=[path], limit=limit // 16 if exam else limit, shots=5 * exam, score="letter" if exam else "text"
-    )
-    cases = choice.read_cases(settings)
+    cases = choice.read_cases([path], shots=5 if exam else 0, letters=exam, limit=limit // 16 if exam else limit)
     ours, seconds = timed(lambda: choice.evaluate(model, tokenizer, cases, None))
-    requests = [Instance("loglikelihood", {}, (case.context, f" {end}"), 0) for case in cases for end in case.endings]
+    requests = [Instance("loglikelihood", {}, (start, f" {end}"), 0) for case in cases for start, end in case.options]
     harness = HFLM(reference, tokenizer=name, batch_size=1 if exam else 16)  # its faster size on each
     theirs, their_seconds = timed(lambda: harness.loglikelihood(requests, disable_tqdm=True))
     gap = np.abs(

@@ -138,7 +138,7 @@ def tune_onebee(shape, warming, method, **flags):
     model, adapter = models.Decoder(shape, torch.bfloat16), Adapter("", settings.rank, settings.alpha, TARGETS, {})
     lora.attach(model, random_weights(shape), adapter, method, world.device, 0, {})
     train.tune(model, settings, world, dynamic=True)
-    rows = tuning.Rows([tuning.Row("", [sample]) for sample in chats(ROWS * TUNING_STEPS)], [], False, [])
+    rows = tuning.Rows([tuning.Row("", [sample]) for sample in chats(ROWS * TUNING_STEPS)], [], False, "")
     task = tuning.task_of(model, None, rows, settings, world)
     with tempfile.TemporaryDirectory() as scratch:
         times = step_times(lambda: train.fit(task, replace(settings, out_dir=scratch), world, None), TUNING_STEPS)

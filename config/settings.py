@@ -196,7 +196,15 @@ class Prepare(Pretrain):
 
 
 @dataclass
-class Tuning:
+class Personal:
+    """Personal data in chats"""
+
+    mask_personal: bool = setting(None, "true replaces it by stand-ins, false keeps it (default: leave such rows out)")
+    allow_personal: list[str] = setting([], "values or patterns that are not personal, such as '*@my.org'")
+
+
+@dataclass
+class Tuning(Personal):
     """What is tuned, and on what"""
 
     method: Literal["", "lora", "qlora", "qat", "full"] = setting(
@@ -206,15 +214,14 @@ class Tuning:
     alpha: float = setting(16.0, "an adapter's output is scaled by alpha / rank", least=1e-6)
     dropout: float = setting(0.0, "on an adapter's input; never with qat", most=0.9)
     targets: list[Target] = setting(list(get_args(Target)), "the matrices that get an adapter", required=True)
-    train_chat_tokens: bool = setting(True, "also train the embedding rows of the template's control tokens")
+    train_chat_tokens: bool = setting(True, "also train the embedding rows of the added tokens that the chats use")
     epochs: float = setting(3.0, "passes over the rows", least=1e-6)
     batch_size: int = setting(16, "rows in an optimizer step, over all ranks", least=1)
     seq_len: int = setting(2048, "longer rows are counted and left out", least=2)
     dpo_beta: float = setting(0.1, "on preference pairs: higher stays nearer the starting model", least=1e-6)
     val_share: float = setting(0.05, "share of the rows held out for validation, up to 1,000", most=0.5)
     drop_near_duplicates: bool = setting(False, "drop near duplicates instead of only counting them")
-    mask_personal: bool = setting(True, "replace personal data and keys by stand-ins")
-    allow_personal: list[str] = setting([], "values or patterns never masked, such as '*@my.org'")
+    weights: list[float] = setting([], "for each --data: how often an epoch has its rows, such as 1 0.5 3", most=100)
 
 
 @dataclass
@@ -226,6 +233,8 @@ class Finetune(Tuning, Optimization, Operation):
     base: str = setting("", "the model to start from", required=True)
     adapter_base: str = setting("", "if --base is an adapter whose own base has moved: where that is now")
     data: list[str] = setting([], "files of chats, or of preference pairs", required=True)
+    val_data: list[str] = setting([], "files to validate on, instead of a share of --data")
+    columns: dict[str, str] = setting({}, "your names for the fields, as prompt=content answer=summary; a+b joins")
     encoding: str = setting("utf-8", "of all the files but web pages, such as gb18030 for GBK")
     micro_tokens: int = setting(None, "tokens in one forward pass on one rank (default 2,048; up to 8,192 on a GPU)", 1)
     preview: int = setting(0, "print so many rows with the trained tokens marked, and stop")
@@ -245,6 +254,7 @@ class Finetune(Tuning, Optimization, Operation):
         return (
             unless(self.method != "full", "with --method full", "rank alpha dropout targets train_chat_tokens")
             | unless(self.method != "qat", "with --method qat", "dropout")
+            | unless(not self.val_data, "with --val_data", "val_share")
             | unless(self.dry_run, "without --dry_run", "price_per_hour")
         )
 
@@ -279,7 +289,7 @@ class Sampling:
 
 
 @dataclass
-class Instruct(Sampling, Reading):
+class Instruct(Sampling, Personal, Reading):
     """Building chat rows"""
 
     positional: ClassVar = ("out",)
@@ -287,14 +297,22 @@ class Instruct(Sampling, Reading):
     input: list[str] = setting([], "a prepared folder, or text files", required=True)
     templates: str = setting("", "file of records with user, assistant and optionally lang")
     seeds: str = setting("", "file of instructions, one a line")
-    model: str = setting("", "chat model that writes the answers, and without --seeds the questions")
+    model: str = setting("", "chat model that writes the rows, or an OpenAI-compatible URL (key in INSTRUCT_API_KEY)")
+    model_name: str = setting("", "the model to ask for at that URL")
+    concurrency: int = setting(8, "requests to that URL at a time", least=1, most=1024)
+    thinking: bool = setting(False, "let a reasoning model think, and keep its reasoning in the rows")
     rows: int = setting(1000, "most rows to draft", least=1)
     passage_chars: int = setting(1500, "documents are cut into passages of at most this length", least=100)
     max_new_tokens: int = setting(384, "most tokens in a question or answer", least=1)
     device: Device = setting("auto", "where to run the model")
 
     def idle(self) -> dict[str, str]:
-        return unless(self.model, "without --model", names_in(Sampling) - {"seed"} | {"device"})
+        local, remote = "device top_k repetition_penalty cuda_graphs", "model_name concurrency"
+        return (
+            unless("://" in self.model, "unless --model is a URL", remote)
+            | unless("://" not in self.model, "when --model is a URL", local)
+            | unless(self.model, "without --model", names_in(Sampling) - {"seed"} | {"device", "thinking"})
+        )
 
 
 @dataclass
@@ -313,6 +331,10 @@ class Evaluate(Sampling, Reading):
     train_data: list[str] = setting([], "choice, sample: the training text, to find contamination and recital")
     judge: str = setting("", "rules: a model, or the URL of an OpenAI-compatible API (key in JUDGE_API_KEY)")
     judge_name: str = setting("", "rules: the model to ask for at that URL")
+    concurrency: int = setting(8, "rules: requests to that URL at a time", least=1, most=1024)
+    thinking: bool = setting(
+        None, "rules, sample, chat: whether a reasoning model thinks (default: as its template has it)"
+    )
     review: str = setting("review.md", "rules: where a random sample of answers goes")
     review_size: int = setting(20, "rules: how many; 0 for none")
     prompts: list[str] = setting([], "sample: prompts to use instead of samples/prompts.txt")
@@ -326,11 +348,12 @@ class Evaluate(Sampling, Reading):
     dtype: Dtype = setting(None, "precision (default bfloat16 on a GPU that has it, else float32)")
 
     def idle(self) -> dict[str, str]:
-        model, sampling = {"adapter_base", "device", "dtype"}, names_in(Sampling)
+        model, sampling = {"adapter_base", "device", "dtype"}, names_in(Sampling) | {"thinking"}
+        judging = {"judge", "judge_name", "concurrency"}
         read = {
             "ppl": {"data", "limit", "seq_len", *names_in(Reading), *model},
             "choice": {"data", "limit", "shots", "score", "train_data", *names_in(Reading), *model},
-            "rules": {"data", "limit", "encoding", "judge", "judge_name", "review", "review_size", *model, *sampling},
+            "rules": {"data", "limit", "encoding", *judging, "review", "review_size", *model, *sampling},
             "sample": {"data", "train_data", "prompts", "as_chat", *names_in(Reading), *model, *sampling},
             "chat": {"system", *model, *sampling},
             "curves": {"picture"},

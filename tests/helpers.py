@@ -54,6 +54,10 @@ def write_jsonl(path, rows):
     return path
 
 
+def edit_json(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | values), "utf-8")
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 

@@ -12,6 +12,7 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_fac
 FAMILIES = {
     "llama2": transformers.LlamaConfig(**SIZE | {"num_key_value_heads": 4}),
     "llama3": transformers.LlamaConfig(**SIZE, rope_parameters=LLAMA3 | {"original_max_position_embeddings": 64}),
+    "mistral": transformers.MistralConfig(**SIZE, sliding_window=None),
     "qwen2": transformers.Qwen2Config(**SIZE, tie_word_embeddings=True),
     "qwen3": transformers.Qwen3Config(**SIZE, head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e6}),
     **{name: transformers.Qwen3Config(**SIZE, head_dim=16, hidden_act=name) for name in architecture.ACTIVATIONS},

@@ -6,6 +6,7 @@ from helpers import CHINESE, SMOLLM
 
 import chat
 import tokenizer as tokenizing
+from support.templates import PLAIN_CHATML
 
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -20,7 +21,7 @@ TRIMS = (
     "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-REWRITES = tokenizing.CHAT_TEMPLATE.replace(
+REWRITES = PLAIN_CHATML.replace(
     "+ message['content']", "+ ('(hm)' if loop.last and loop.index is odd else '') + message['content']"
 )
 
@@ -66,7 +67,7 @@ def test_control_tokens_typed_by_a_user_stay_text(data):
 
 def test_a_template_cannot_reach_python(data):
     with pytest.raises(ValueError, match="unsafe"):
-        chat.render(with_template(data, "{{ messages.__class__.__mro__ }}"), TALK, False)
+        chat.render(with_template(data, "{{ messages.__class__.__mro__ }}"), TALK, [], False)
 
 
 @pytest.mark.parametrize("seed", range(5))

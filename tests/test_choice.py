@@ -3,10 +3,11 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import CHINESE, refused, write_jsonl
+from helpers import CASES, CHINESE, refused, write_jsonl
 from test_eval import evaluate
 
 import choice
+from conversations import Fields
 
 OPTIONS = ["a loop", "a name"]
 ASKED = "Question: What is x?\nAnswer:"
@@ -33,6 +34,12 @@ ASKED = "Question: What is x?\nAnswer:"
             OPTIONS,
             1,
         ),
+        (
+            {"passage": "P.", "question": "Why", "options": ["(A)so", "(B)no"], "label": "B", "answer": None},
+            "P.Q: Why Answer Choices: (A)so (B)no\nA: Among A through B, the answer is",
+            ["(A)so", "(B)no"],
+            1,
+        ),
         ({"query": "Question: What is x?", "choices": OPTIONS, "gold": 1}, ASKED, OPTIONS, 1),
         ({"goal": "What is x?", "sol1": "a loop", "sol2": "a name", "label": 0.0}, ASKED, OPTIONS, 0),
         ({"question": "何为x", "a": "甲", "b": "乙", "answer": " b"}, "问题：何为x\n答案：", ["甲", "乙"], 1),
@@ -47,8 +54,51 @@ ASKED = "Question: What is x?\nAnswer:"
     ],
 )
 def test_published_shapes(record, context, endings, gold):
-    item = choice.item_of(record)
-    assert (*choice.prompt_of(item, letters=False), item.gold) == (context, endings, gold)
+    item = choice.parse_item(Fields(record))
+    assert choice.options_of(item, letters=False) == [(context, ending) for ending in endings]
+    assert item.gold == gold
+
+
+BICYCLE = (
+    "Tom's bicycle is green. It has never been any other colour.\nQuestion: What colour is Tom's bicycle?\nAnswer:"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("passage.jsonl", (BICYCLE, "green")),
+        ("boolq.jsonl", ("The bike is green.\nQuestion: is the bike green?\nAnswer:", "yes")),
+        ("openbookqa.jsonl", ("The sun gives", "light")),
+        ("winogrande.jsonl", ("The cup fell off the shelf because the shelf", "was slippery.")),
+        ("mmlu_test.csv", ("Question: What is 2+2?\nAnswer:", "4")),
+    ],
+)
+def test_more_published_files(name, right):
+    assert {case.options[case.item.gold] for case in choice.read_cases([str(CASES / "scoring" / name)])} == {right}
+
+
+def test_a_letter_that_is_also_a_choice():
+    assert choice.gold_of("a", None, ["an", "a", "the"]) == 1
+    assert choice.gold_of("A", ["A", "B"], ["B", "A"]) == 0
+    with pytest.raises(ValueError, match="text or its place"):
+        choice.gold_of("A", None, ["B", "A"])
+
+
+@pytest.mark.parametrize(
+    ("answered", "unanswered", "scored"),
+    [
+        ("train.jsonl valid.jsonl", "tests.jsonl", "valid.jsonl"),
+        ("ARC-Easy-Train.jsonl ARC-Easy-Dev.jsonl ARC-Easy-Test.jsonl", "ARC-Easy-Test.csv", "ARC-Easy-Test.jsonl"),
+        ("validation-00000-of-00001.jsonl test-00000-of-00001.jsonl", "", "test-00000-of-00001.jsonl"),
+        ("train_xl.jsonl train_xs.jsonl dev.jsonl", "test.jsonl", "dev.jsonl"),
+    ],
+)
+def test_of_a_published_folder_the_split_that_lm_eval_scores(answered, unanswered, scored, tmp_path, capsys):
+    for name in f"{answered} {unanswered}".split():
+        write_jsonl(tmp_path / name, [{"question": "q", "choices": OPTIONS, "label": 1 if name in answered else None}])
+    assert [case.item.origin for case in choice.read_cases([str(tmp_path)])] == [f"{tmp_path / scored}:1"]
+    assert "scoring the" in capsys.readouterr().out
 
 
 def test_scores_are_transformers_log_likelihoods(trained, tmp_path):
@@ -81,9 +131,9 @@ def test_cmmlu_and_ceval_folders_with_contamination(scored, suffix, trained, dat
     result = evaluate(tmp_path, "choice", trained, *options, "--train_data", data)
     assert list(result["by_task"]) == ["exam/art"] and result["clean"]["n"] == 2
     assert [item["contaminated"] for item in result["items"]] == [True, False, False]
-    settings = choice.Evaluate(data=[str(tmp_path / "exam")], shots=1, score="letter")
+    cases = choice.read_cases([str(tmp_path / "exam")], shots=1, letters=True)
     listed = "\nA. 甲\nB. 乙\nC. 丙\nD. 丁\n答案："
-    assert choice.read_cases(settings)[1].context == f"例题{listed} C\n\n新的问题{listed}"
+    assert cases[1].options[0][0] == f"例题{listed} C\n\n新的问题{listed}"
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,12 @@ import random
 
 import numpy as np
 import pytest
-from helpers import words, write_jsonl
+from helpers import CASES, words, write_jsonl
 
 import conversations
-from conversations import Example
+from conversations import Example, Notes
 from errors import UserError
+from support import chat_rows
 
 SYSTEM, Q, A = (
     {"role": role, "content": text} for role, text in (("system", "S"), ("user", "Q\nI"), ("assistant", "A"))
@@ -16,7 +17,7 @@ SHAREGPT = [{"from": "human", "value": "Q\nI"}, {"from": "gpt", "value": "A"}]
 
 
 def read(path):
-    return conversations.read_examples([str(path)], "utf-8", [])
+    return conversations.read_examples([str(path)], "utf-8", Notes())
 
 
 @pytest.mark.parametrize(
@@ -32,28 +33,113 @@ def read(path):
         ({"prompt": [Q], "completion": [A]}, [Q, A]),
         ({"messages": [Q, A | {"content": [{"type": "text", "text": "A"}]}]}, [Q, A]),
         ({"messages": [Q, A | {"loss_weight": 0.0}, Q, A]}, [Q, A | {"weight": 0}, Q, A]),
-        (
-            {
-                "conversations": [
-                    SHAREGPT[0],
-                    {"from": "function_call", "value": "{}"},
-                    {"from": "observation", "value": "1"},
-                    A,
-                ],
-                "tools": "[f]",
-            },
-            [
-                SYSTEM | {"content": "<tools>\n[f]\n</tools>"},
-                Q,
-                A | {"content": "<tool_call>\n{}\n</tool_call>"},
-                {"role": "tool", "content": "1"},
-                A,
-            ],
-        ),
     ],
 )
 def test_shapes(row, expected, tmp_path):
     assert read(write_jsonl(tmp_path / "a.jsonl", [row]))[0].messages == expected
+
+
+def read_case(name, **columns):
+    notes = Notes()
+    examples = conversations.read_examples([str(CASES / "chats" / f"{name}.jsonl")], "utf-8", notes, columns)
+    return examples, notes
+
+
+def trained(examples):
+    return [turn["content"] for example in examples for turn in example.messages if conversations.is_trained(turn)]
+
+
+def test_answers_marked_bad_are_never_trained():
+    assert trained(read_case("loss_flags")[0]) == ["等于七。", "Lima.", "White.", "Four.", "今天晴。"]
+    examples, notes = read_case("labelled")
+    assert trained(examples) == ["Yes."]
+    assert "3 left out" in str(notes)
+
+
+def test_a_label_of_0_or_1_is_ambiguous(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": str(n), "label": n} for n in (0, 1)])
+    with pytest.raises(UserError, match="label=none"):
+        read(path)
+    for column, expected in (("label", ["1"]), ("none", ["0", "1"])):
+        assert trained(conversations.read_examples([str(path)], "utf-8", Notes(), {"label": column})) == expected
+
+
+def test_other_shapes_of_pairs():
+    examples = read_case("rejected_response")[0] + read_case("hh")[0]
+    assert [(e.messages[-1]["content"], e.rejected[-1]["content"], len(e.messages)) for e in examples] == [
+        ("不是，是哺乳动物。", "是鱼。", 2),
+        ("不，冰更轻。", "冰更重。", 2),
+        ("十二个月。", "十个月。", 2),
+        ("Hello.", "Go away.", 2),
+    ]
+
+
+def test_tools_calls_and_results_stay_structured():
+    openai, sharegpt, legacy = read_case("tools")[0]
+    (pair,) = read_case("tool_pairs")[0]
+    assert openai.tools == sharegpt.tools == legacy.tools
+    assert openai.tools[0]["function"]["name"] == "weather"
+    cities = [
+        [call["function"]["arguments"]["city"] for call in example.messages[1]["tool_calls"]]
+        for example in (openai, sharegpt, legacy, pair)
+    ]
+    assert cities == [["北京"], ["Oslo", "Rome"], ["Oslo"], ["Oslo"]]
+    assert sharegpt.messages[2:4] == [{"role": "tool", "content": "rain"}, {"role": "tool", "content": "sun"}]
+    assert legacy.messages[1]["content"] == "Let me check."
+
+
+def test_reasoning_is_kept_under_any_name():
+    answers = [example.messages[-1] for example in read_case("reasoning")[0]]
+    assert [turn.get("reasoning_content", turn["content"]).count("=") for turn in answers] == [1] * 5
+
+
+def test_an_answer_that_is_no_text_is_its_whole_json():
+    rows = [json.loads(line) for line in (CASES / "chats/object_answers.jsonl").read_bytes().splitlines()]
+    assert list(map(json.loads, trained(read_case("object_answers")[0]))) == [row["output"] for row in rows]
+
+
+def test_each_field_is_used_or_named():
+    examples, notes = read_case("other_fields")
+    assert [example.messages[0]["content"] for example in examples] == [
+        "Which is a fruit?\nA. rock\nB. pear",
+        "The mill dates from 1700.\nIs the mill old?",
+        "Which is a fruit? (ceval)\nA. rock\nB. pear",
+        "Say hi",
+    ]
+    assert "other_fields.jsonl:4): it has images" in str(notes)
+    examples, notes = read_case("firefly")
+    assert trained(examples) == ["你好！"]
+    assert "fields not used: kind" in str(notes)
+
+
+def test_the_columns_that_the_message_gives_read_the_file():
+    with pytest.raises(UserError, match="--columns prompt=content answer=summary"):
+        read_case("adgen")
+    assert trained(read_case("adgen", prompt="content", answer="Summary")[0]) == ["宽松的裤子很舒服。"]
+    with pytest.raises(UserError, match="Did you mean answer"):
+        read_case("adgen", anser="summary")
+
+
+def test_by_default_a_chat_is_kept_whole_or_left_out():
+    sound = read_case("numbers")[0] + read_case("orders")[0]
+    in_doubt = [sound[3], sound[4], sound[8]]  # a bare number in the shape of a phone's
+    kept = chat_rows.screen(chat_rows.distinct(sound), None, [], Notes())
+    assert kept == [example for example in sound if example not in in_doubt]
+    personal, notes = read_case("personal")
+    with pytest.raises(UserError, match="3 of the 4 rows.*--mask_personal true.*--mask_personal false"):
+        chat_rows.screen(personal, None, [], notes)
+    assert chat_rows.screen(personal[:2], None, [], notes := Notes()) == personal[1:2]
+    assert "personal.jsonl:1): it holds personal data" in str(notes)
+    assert chat_rows.screen(personal, False, [], notes) == personal
+    assert "13912345678" not in str(chat_rows.screen(personal, True, [], notes))
+
+
+def test_personal_data_in_a_call_is_found_and_masked():
+    call = {"type": "function", "function": {"name": "mail", "arguments": {"to": ["ann@corp.com"]}}}
+    example = Example("a:1", [Q, A | {"tool_calls": [call]}])
+    assert chat_rows.has_personal_data(example, [])
+    (masked,) = chat_rows.screen([example], True, [], Notes())
+    assert masked.messages[1]["tool_calls"][0]["function"]["arguments"] == {"to": ["user1@example.com"]}
 
 
 def test_a_spreadsheet(tmp_path):
@@ -79,13 +165,12 @@ def test_preference_shapes(row, tmp_path):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"text": "hello"}, "none of messages"),
+        ({"text": "hello"}, "its fields are text"),
         ({"messages": [Q]}, "no answer"),
-        ({"instruction": "Q", "output": ["Paris", "Rome"]}, "a list stands"),
+        ({"messages": [Q, A | {"tool_calls": [{"name": "f", "arguments": "{x"}]}]}, "must be a JSON object"),
         ({"instruction": "Q", "output": "A", "history": 1}, "history is not a list"),
         ({"messages": [Q, A | {"content": " "}]}, "empty"),
         ({"messages": [Q | {"role": "narrator"}, A]}, "narrator"),
-        ({"messages": [Q | {"content": [{"type": "image"}]}, A]}, "image"),
         ({"messages": ["Q", "A"]}, "a turn must be"),
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "must differ"),
     ],
@@ -107,7 +192,7 @@ def test_shared_text_makes_no_duplicates_and_real_ones_are_found():
 
     texts = [("".join(words("zh", 12, rng)), "".join(words("en", 60, rng))) for _ in range(300)]
     examples = [example(*pair) for pair in texts] + [example(texts[7][0], texts[7][1] + "indeed")]
-    assert conversations.near_copies(examples).tolist() == [*range(300), 7]
+    assert chat_rows.near_copies(examples).tolist() == [*range(300), 7]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -116,6 +201,6 @@ def test_validation_shares_no_prompt_with_training(seed):
     examples = [
         Example(str(n), [Q | {"content": f"q{rng.randrange(80)}" + rng.choice(["", " "])}, A]) for n in range(200)
     ]
-    train, val = conversations.split(examples, np.arange(200), 0.1)
+    train, val = chat_rows.split(examples, np.arange(200), 0.1)
     assert len(train) + len(val) == 200 and 18 <= len(val) <= 40
     assert not {e.messages[0]["content"].strip() for e in train} & {e.messages[0]["content"].strip() for e in val}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CHINESE, ENGLISH, TINY, refused, run, write_jsonl
+from helpers import CASES, CHINESE, ENGLISH, NAMES, TINY, curve, refused, run, write_jsonl
 
 import model as models
 import runs
@@ -114,3 +114,37 @@ def test_chat_streams_keeps_history_and_survives_a_full_context(trained, tmp_pat
     printed = capsys.readouterr().out
     assert [message["content"] for message in messages[1::2]] == ["你好", "again", "more"] and "Shorten it" in printed
     assert all(printable(message["content"]) in printed for message in messages[2::2])
+
+
+def test_a_chat_file_is_scored_on_its_answers_as_validation_is(tuning_flags, chats, tmp_path):
+    val = write_jsonl(tmp_path / "val.jsonl", [{"question": f"{word}?", "answer": f"The {word}"} for word in NAMES])
+    run("finetune", *tuning_flags, "--val_data", val)
+    result = evaluate(tmp_path, "ppl", tmp_path / "run", "--data", val)
+    assert result["loss"] == pytest.approx(curve(tmp_path / "run", "val_loss")[-1][0], abs=1e-5)
+    result = evaluate(tmp_path, "sample", tmp_path / "run", "--data", val, "--train_data", chats, "--max_new_tokens", 2)
+    assert [row["prompt"] for row in result["samples"]] == [f"{word}?" for word in NAMES]
+    assert result["memorisation"]["train"]["n"] == 60
+
+
+def test_one_prompt_a_record_and_no_figure_from_nothing(trained, tmp_path):
+    files = [CASES / "scoring/prompts_text.jsonl", CASES / "scoring/prompts_prompt.jsonl"]
+    result = evaluate(tmp_path, "sample", trained, "--data", *files, "--train_data", files[0], "--max_new_tokens", 2)
+    assert [row["prompt"] for row in result["samples"]] == ["Once upon", "Hello", "Once upon"]
+    assert result["memorisation"]["train"]["recited"] is None
+
+
+def test_two_models_get_a_paired_difference_which_the_card_takes(trained, tmp_path):
+    texts = [ENGLISH[start:][:40] for start in range(0, 160, 20)]
+    data, early = (
+        write_jsonl(tmp_path / "t.jsonl", [{"text": text} for text in texts]),
+        runs.checkpoint_path(trained, 30),
+    )
+    before, after = evaluate(tmp_path, "ppl", early, trained, "--data", data)["models"].values()
+    first, second = (scoring.document_losses(*models.load(name), texts, 64)[:, 0] for name in (early, trained))
+    changes = (second - first) / math.log(2) / 40  # the texts are equally long, so it is the textbook's error
+    assert after["difference"]["bpb"] == pytest.approx(after["bpb"] - before["bpb"])
+    assert after["difference"]["bpb_stderr"] == pytest.approx(changes.std(ddof=1) / math.sqrt(len(texts)))
+    run("export", trained, tmp_path / "out", "--results", tmp_path / "out.json", "--license", "My Own Terms")
+    card = (tmp_path / "out/README.md").read_text("utf-8")
+    assert f"{after['difference']['bpb']:+.4f} ±" in card
+    assert 'license: "other"\nlicense_name: "my-own-terms"' in card

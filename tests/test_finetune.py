@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import NAMES, contents, curve, read_jsonl, refused, rewind, run, shell, write_jsonl
+from helpers import CASES, NAMES, contents, curve, edit_json, read_jsonl, refused, rewind, run, shell, write_jsonl
 from references import random_reference
 
 import adapters
@@ -199,14 +200,15 @@ def test_preview_and_dry_run_report_and_write_nothing(flags, tmp_path, capsys):
         {"x": 1},
     ]
     flags[3] = write_jsonl(tmp_path / "a.jsonl", rows)
+    flags += ["--mask_personal", "true"]
     run("finetune", *flags, "--preview", 1)
     run("finetune", *flags, "--dry_run", "--price_per_hour", 2)
     printed = capsys.readouterr().out
     expected = (
         "⟦user1@example.com<|im_end|>⟧",
         "1 exact dup",
-        "a.jsonl:3: longer than",
-        "row 4: skipped",
+        "a.jsonl:3): longer than",
+        "a.jsonl:4): it has no answer",
         "1.5x reserve",
     )
     assert all(part in printed for part in expected) and not (tmp_path / "run").exists()
@@ -229,11 +231,11 @@ def test_rows_from_templates_and_from_a_model_are_marked_and_train(flags, data, 
     rows = read_jsonl(tmp_path / "a.jsonl")
     assert {row["made_by"]["template"] for row in rows} == {"t.jsonl:1"}  # the second only echoes
     assert all(row["messages"][0]["content"].startswith("Go on {text}: ") for row in rows)
-    assert len(conversations.read_examples([str(tmp_path / "a.jsonl")], "utf-8", [])) == len(rows)
+    assert len(conversations.read_examples([str(tmp_path / "a.jsonl")], "utf-8", conversations.Notes())) == len(rows)
     replies = iter(
         [
             [("Why?", True), ("Why?", True), ("No question.", True), ("How?", True)],
-            [("So.", True)] * 3 + [("So", False)],
+            [("So.", True)] * 2 + [("So", False)],
         ]
     )
     monkeypatch.setattr("instruct.complete", lambda *arguments: next(replies))
@@ -295,3 +297,73 @@ def test_a_7b_is_fitted_to_the_gpu(method, gigabytes, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 2**30))
     settings = finetune.fitted(Finetune(method=method, dtype="bfloat16"), seven_b, World(torch.device("cuda")))
     assert (settings.micro_tokens, settings.activation_checkpointing) == expected and settings.compile
+
+
+def test_weights_say_how_often_an_epoch_has_a_files_rows(flags, tmp_path):
+    paths = [
+        write_jsonl(tmp_path / f"{f}.jsonl", [{"prompt": f"{f}{n}", "answer": "x"} for n in range(4)]) for f in "abc"
+    ]
+    settings = Finetune(data=list(map(str, paths)), weights=[2, 0.5, 1], val_share=0)
+    rows = tuning.read_rows(settings, folders.find(str(flags[1])).tokenizer(), 64)
+    seen = Counter(row.origin for number in (0, 1) for row in rows.epoch(number, 0))
+    assert seen == {
+        f"{path}:{line}": count for path, count in zip(paths, (4, 1, 2), strict=True) for line in range(1, 5)
+    }
+    assert "one for each" in refused("finetune", *flags, "--weights", 1, 2)
+
+
+def test_the_best_checkpoint_is_kept_and_named_also_after_resuming(flags, chats, tmp_path, capsys):
+    val = [{"question": "Other?", "answer": "The module is a file."}, read_jsonl(chats)[0]]
+    flags += ["--val_data", write_jsonl(tmp_path / "v.jsonl", val), "--epochs", 12, "--lr", 2e-2, "--keep_last", 2]
+    run("finetune", *flags, "--eval_every", 3)
+    _, step = min(curve(tmp_path / "run", "val_loss", "step"))
+    rewind(tmp_path / "run", 44)
+    run("finetune", *flags, "--eval_every", 3)
+    assert list(map(runs.step_of, runs.checkpoints(tmp_path / "run"))) == [step, 44, 48]
+    printed = capsys.readouterr().out
+    assert printed.endswith(f"step_{step:07}\n")
+    assert "chats.jsonl:1): it is in --val_data too" in printed
+
+
+def test_peft_stops_by_the_steps_in_the_docs(flags, trained, tmp_path):
+    run("finetune", *flags, "--epochs", 15, "--lr", 1e-2)
+    adapter = tmp_path / "run/adapter"
+    base = transformers.AutoModelForCausalLM.from_pretrained(trained / "model")
+    base.generation_config = transformers.GenerationConfig(eos_token_id=0)  # as an open base has it
+    model = peft.PeftModel.from_pretrained(base, adapter)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "list"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    stops = transformers.GenerationConfig.from_pretrained(adapter)
+    ids = model.generate(**inputs, generation_config=stops, max_new_tokens=30)[
+        0, inputs["input_ids"].size(1) :
+    ].tolist()
+    assert ids.index(3) == len(ids) - 1 < 29
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(("target", "start"), [("lm_head", False), ("embed_tokens", False), ("q_proj", "orthogonal")])
+def test_more_of_pefts_adapters_load(target, start, family, data, tmp_path):
+    random_reference(family, tmp_path / "base", data)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    made = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=[target], init_lora_weights=start))
+    for parameter in (parameter for parameter in made.parameters() if parameter.requires_grad):
+        parameter.data = 0.2 * torch.randn_like(parameter)
+    made.save_pretrained(tmp_path / "peft")
+    ids = torch.randint(700, (1, 30))
+    torch.testing.assert_close(models.load(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0)
+
+
+def test_the_rows_of_every_added_token_in_the_data_are_trained(flags, data, tmp_path):
+    random_reference("qwen3", tmp_path / "base", data)
+    backend = folders.find(str(tmp_path / "base")).tokenizer().backend
+    backend.add_tokens(["<think>", "</think>", "<tool_call>"])  # not special, as in Qwen's
+    backend.save(str(tmp_path / "base/tokenizer.json"))
+    edit_json(tmp_path / "base/tokenizer_config.json", eos_token="<|im_end|>")
+    run("finetune", *flags, "--base", tmp_path / "base", "--epochs", 0.3)
+    assert adapters.read_config(tmp_path / "run/adapter").rows[adapters.HEAD] == [2, 3]
+    more = ["--base", tmp_path / "run", "--data", CASES / "chats/reasoning.jsonl", "--out_dir", tmp_path / "more"]
+    run("finetune", *more, *flags[6:])
+    assert adapters.read_config(tmp_path / "more/adapter").rows[adapters.HEAD] == [2, 3, 700, 701]
+    assert models.load(tmp_path / "more")[1].start == 0

@@ -93,7 +93,7 @@ def tuned_gradients(base, options, device):
         [tuning.Row("", [Sample(rng.choices(range(700), k=n), [False] + [True] * (n - 1))]) for n in members]
         for members in lengths
     ]
-    rows = tuning.Rows(sum(bins, []), [], False, [])
+    rows = tuning.Rows(sum(bins, []), [], False, "")
     adapter = None if settings.method == "full" else finetune.adapter_for(found, found.tokenizer(), rows, settings)
     model = finetune.build(found, adapter, settings, world)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -3,19 +3,26 @@
 import ast
 import json
 import os
+import random
 import shutil
+import socket
 import subprocess
 import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 
 import pytest
 import tokenizers
 import torch
-from helpers import CHINESE, ENGLISH, SMOLLM, run, sample_documents
+from helpers import CASES, CHINESE, ENGLISH, SMOLLM, read_jsonl, run, sample_documents, write_jsonl
 from references import random_reference
+from test_eval import evaluate
 
 import model as models
 import tokenizer as tokenizing
 from config.settings import Sampling
+from conversations import Fields, Notes, parse_example
 from support.generation import complete
 
 pytestmark = pytest.mark.slow
@@ -80,6 +87,109 @@ def test_llama_cpp_gives_the_ids_of_a_sentencepiece_style_tokenizer(data, tmp_pa
         assert llama_ids(tmp_path / "out/model-f16.gguf", text, tmp_path) == tokenizer.encode(text)
 
 
+def post(url, body):
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+
+
+@contextmanager
+def llama_server(path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    argv = ["llama-server", "-m", path, "--jinja", "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "4096"]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    post(f"http://127.0.0.1:{port}/tokenize", {"content": "a"})
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.terminate()
+
+
+def tool_chats(count):
+    """Made up: two tools, and questions that each need one."""
+    tools = [
+        {
+            "name": name,
+            "description": f"The {name}",
+            "parameters": {"type": "object", "properties": {key: {"type": kind}}},
+        }
+        for name, key, kind in (("weather", "city", "string"), ("timer", "minutes", "integer"))
+    ]
+    cities = "Oslo Lima Cairo Perth Quito Turin Hanoi Dakar Porto Kyoto Leeds Paris Rome Berlin Madrid Dublin Vienna"
+    forms = ("Weather in {}?", "Is it raining in {}?", "How warm is {} today?", "Do I need a coat in {}?")
+    asked = [(form.format(city), "weather", {"city": city}) for form in forms for city in cities.split()]
+    forms = ("Wake me in {} minutes.", "Set a timer for {} minutes.")
+    asked += [(form.format(n), "timer", {"minutes": n}) for form in forms for n in range(2, 36)]
+    return [
+        {
+            "tools": [{"type": "function", "function": tool} for tool in tools],
+            "prompt": text,
+            "tool_calls": [{"name": name, "arguments": arguments}],
+        }
+        for text, name, arguments in random.Random(0).sample(asked, count)
+    ]
+
+
+@llama_cpp
+def test_llama_server_parses_the_calls_of_a_tuned_smollm(tmp_path):
+    rows = tool_chats(116)
+    options = ["--epochs", 1, "--batch_size", 4, "--val_share", 0, "--out_dir", tmp_path / "run"]
+    run("finetune", "--base", SMOLLM, "--data", write_jsonl(tmp_path / "a.jsonl", rows[20:]), *options)
+    run("export", tmp_path / "run", tmp_path / "out", "--gguf", "q8_0")
+    right = 0
+    with llama_server(tmp_path / "out/model-q8_0.gguf") as url:
+        for row in rows[:20]:
+            body = {"messages": [{"role": "user", "content": row["prompt"]}], "tools": row["tools"], "max_tokens": 80}
+            choice = post(f"{url}/chat/completions", body | {"temperature": 0})["choices"][0]
+            calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
+            calls = [call | {"arguments": json.loads(call["arguments"])} for call in calls]
+            right += calls == row["tool_calls"] and choice["finish_reason"] == "tool_calls"
+    cases = ["--data", write_jsonl(tmp_path / "b.jsonl", rows[:20]), "--review_size", 0]
+    passed = 20 * evaluate(tmp_path, "rules", tmp_path / "run", *cases)["pass_rate"]
+    print(f"right of 20: {right} from llama-server, {passed:.0f} in eval.py")
+    assert right >= 18
+    assert passed >= 18
+
+
+@llama_cpp
+def test_instruct_asks_llama_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    run("export", f"{SMOLLM}-Instruct", tmp_path / "out", "--gguf", "q8_0")
+    (tmp_path / "seeds.txt").write_text("Say in one sentence what this text is about.")
+    texts = write_jsonl(tmp_path / "a.jsonl", [{"text": text[:400]} for text in sample_documents()["en"][:6]])
+    with llama_server(tmp_path / "out/model-q8_0.gguf") as url:
+        options = ["--seeds", tmp_path / "seeds.txt", "--model", url, "--model_name", "smol", "--concurrency", 3]
+        run("instruct", tmp_path / "rows.jsonl", "--input", texts, *options)
+    assert len(read_jsonl(tmp_path / "rows.jsonl")) >= 3
+
+
+def test_the_new_task_shapes_give_lm_evals_log_likelihoods(tmp_path):
+    """Through lm-eval's own task definitions, with our records in place of their data sets."""
+    lm_eval, datasets = pytest.importorskip("lm_eval"), pytest.importorskip("datasets")
+    from lm_eval.models.huggingface import HFLM
+
+    mmlu = {"question": "Which bone is longest?", "subject": "anatomy", "choices": ["rib", "femur", "ulna", "jaw"]}
+    tasks = {name: read_jsonl(CASES / f"scoring/{name}.jsonl")[0] for name in ("winogrande", "openbookqa", "boolq")}
+    tasks["boolq"]["label"] = int(tasks["boolq"].pop("answer"))
+    tasks |= dict.fromkeys(("mmlu_anatomy", "mmlu_anatomy_continuation"), mmlu | {"answer": 1})
+    harness = HFLM(SMOLLM, dtype="float32", device="cpu")
+    for name, record in tasks.items():
+        splits = dict.fromkeys(("train", "dev", "validation", "test"), datasets.Dataset.from_list([record]))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(datasets, "load_dataset", lambda *_, splits=splits, **__: datasets.DatasetDict(splits))
+            (theirs,) = lm_eval.simple_evaluate(harness, tasks=[name], bootstrap_iters=0)["samples"][name]
+        options = ["--data", write_jsonl(tmp_path / "t.jsonl", [record]), "--score"]
+        result = evaluate(tmp_path, "choice", SMOLLM, *options, "letter" if name == "mmlu_anatomy" else "text")
+        expected = [score for score, _ in theirs["filtered_resps"]]
+        print(name, abs(torch.tensor(expected) - torch.tensor(result["items"][0]["loglikelihoods"])).max())
+        assert result["items"][0]["loglikelihoods"] == pytest.approx(expected, abs=1e-3)
+        assert result["acc"] == theirs["acc"]
+
+
 @pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="needs TRANSFORMERS_4, a folder with that release")
 def test_transformers_4_gives_our_ids_and_logits(trained, tmp_path):
     run("export", trained, tmp_path / "out")
@@ -127,7 +237,7 @@ def test_the_dpo_loss_is_trls(data, tmp_path):
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "policy")
     trainer = trl.DPOTrainer(policy, start, arguments, train_dataset=rows, eval_dataset=rows, processing_class=theirs)
     pairs, world = (
-        tuning.encoded(list(map(tuning.conversations.example_of, records)), tokenizer, 256, {}),
+        tuning.encoded([parse_example(Fields(record)) for record in records], tokenizer, 256, Notes()),
         tuning.World(torch.device("cpu")),
     )
     for row, value in zip(

@@ -186,7 +186,7 @@ def test_the_exports_reference_is_transformers(family, data, tmp_path):
 
 
 GATE = {
-    "        norm = RMSNorm if": "        self.gate = Linear(shape.width, shape.width)\n        norm = RMSNorm if",
+    "        norm = RMSNorm if": "        self.gate = Linear(*[shape.width] * 2, False)\n        norm = RMSNorm if",
     "y.reshape(B, T, -1))": "y.reshape(B, T, -1) * self.gate(x).sigmoid())",
 }
 
