@@ -193,7 +193,7 @@ def task_and_split(file: Path) -> tuple[str, str]:
     return stem, ""
 
 
-def task_files(path: str, encoding: str) -> Iterator[TaskFile]:
+def task_files(path: str, encoding: str, with_shots: bool) -> Iterator[TaskFile]:
     """Like lm-evaluation-harness: the test split if it has answers, and else validation."""
     tasks: dict[str, dict[str, list[Input]]] = {}
     unread: sources.Unread = []
@@ -216,10 +216,10 @@ def task_files(path: str, encoding: str) -> Iterator[TaskFile]:
             and not read_items(splits["test"][0], encoding, set())
         ):
             del order[0]
-        shots = next((splits[split][0] for split in order[1:] if split in ("dev", "train")), None)
+        shots = next((splits[split][0] for split in order[1:] if with_shots and split in ("dev", "train")), None)
         yield from (TaskFile(task, order[0], file, shots) for file in splits[order[0]])
-        if len(order) > 1:
-            unread += [(file.name, "another split is scored") for split in order[1:] for file in splits[split]]
+        others = [file for split, group in splits.items() for file in group if split != order[0] and file != shots]
+        unread += [(file.name, "another split is scored") for file in others]
     sources.say_unread([(name, reason) for name, reason in unread if not name.endswith("-labels.lst")])
 
 
@@ -261,12 +261,12 @@ def read_cases(
     cases = []
     first_splits: dict[str, str] = {}
     for path in paths:
-        files, unused = list(task_files(path, encoding)), set[str]()
+        files, unused = list(task_files(path, encoding, shots > 0)), set[str]()
         for file in files:
             items = read_items(file.scored, encoding, unused)
             if not items:
                 raise UserError(f"{file.scored.name} has no answers, so it cannot be scored. Give a split that has.")
-            if file.shots and shots:
+            if file.shots:
                 examples = read_items(file.shots, encoding, unused)[:shots]
             else:  # the first few serve as examples, and are not scored
                 examples, items = items[:shots], items[shots:]

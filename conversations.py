@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from string import ascii_uppercase
 from typing import Any
 
@@ -84,7 +84,10 @@ class LeftOut(ValueError):
 
 
 def some(origins: list[str]) -> str:
-    return ", ".join(origins[:10]) + (" and more" if len(origins) > 10 else "")
+    """As a.jsonl:3, 8, b.jsonl:1."""
+    files = groupby(origins[:20], lambda origin: origin.rpartition(":")[0])
+    named = [f"{file}:{', '.join(origin.rpartition(':')[2] for origin in group)}" for file, group in files]
+    return ", ".join(named) + (" and more" if len(origins) > 20 else "")
 
 
 def texts_of(message: Message) -> list[str]:
@@ -96,15 +99,19 @@ def is_empty(value: Any) -> bool:
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
 
 
+def field_name(header: str) -> str:
+    return header.strip().lower().replace(" ", "_").replace("-", "_")
+
+
 class Fields:
     """A record or a turn, which knows the fields that nothing has taken."""
 
     def __init__(self, record: Record, columns: dict[str, str] | None = None) -> None:
-        self.left = {key.lower(): value for key, value in record.items() if not is_empty(value)}
+        self.left = {field_name(key): value for key, value in record.items() if not is_empty(value)}
         self.unused_inside: set[str] = set()  # of its turns
         self.mapped: dict[str, Any] = {}
         for name, column in (columns or {}).items():
-            keys = [key for key in column.lower().split("+") if key in self.left]
+            keys = [key for key in map(field_name, column.split("+")) if key in self.left]
             values = [self.left.pop(key) for key in keys]
             self.mapped[name] = values[0] if len(values) == 1 else "\n".join(map(as_text, values)) or None
 

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -211,16 +212,22 @@ def json_rows(text: IO[str], path: str, on_bad: OnBad) -> Iterator[tuple[int, An
             yield number, row
 
 
-def is_mmlu(lines: list[str]) -> bool:
-    """MMLU is published with no header."""
-    first = next(filter(None, csv.reader(lines)), [])
-    return len(first) == 6 and first[5].strip() in ("A", "B", "C", "D")
+def mmlu_header(lines: list[str]) -> list[str]:
+    """MMLU is published with none: a question, four choices and a letter."""
+    for separator in (", ", ",", ";", "\t"):
+        cells = next(filter(None, csv.reader(lines, delimiter=separator[0], skipinitialspace=True)), [])
+        is_item = "".join(cells[5:]).strip() in ("A", "B", "C", "D")
+        if is_item and re.search(f'{separator}"?[A-D]\\W*$', "".join(lines), re.M):
+            return [separator.join(["question", "a", "b", "c", "d", "answer"]) + "\n"]
+    return []
 
 
 def csv_rows(text: IO[str], path: str, columns: Sequence[str], on_bad: OnBad) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = map(decoded, bounded_lines(text, path))
     top, tabbed = list(islice(lines, 20)), suffix_of(path) == ".tsv"
+    added = mmlu_header(top) if "question" in columns else []
+    top = added + top
     headers = (
         (number, separator, cells)
         for number, line in enumerate(top, 1)
@@ -229,15 +236,14 @@ def csv_rows(text: IO[str], path: str, columns: Sequence[str], on_bad: OnBad) ->
         if any(cell.strip().lower() in columns for cell in cells)
     )
     skipped, separator, header = next(headers, (0, "", []))
-    if not header and "question" in columns and is_mmlu(top):
-        separator, header = ",", ["question", "a", "b", "c", "d", "answer"]
     if not header:
         raise UserError(f"{path} has no header row with a column named {' or '.join(columns)}. Add or rename it.")
     names = [name for cell in header if (name := cell.strip().lower())]
     if twice := [name for name in columns if names.count(name) > 1]:
         raise UserError(f"{path} has two columns named {twice[0]}. Rename one.")
-    spaced = skipped > 0 and f"{separator} " in top[skipped - 1]
+    spaced = f"{separator} " in top[skipped - 1]
     reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    skipped -= len(added)
     start = skipped + 1
     try:
         for cells in reader:

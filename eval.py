@@ -179,14 +179,12 @@ def multiple_choice(settings: Evaluate) -> dict[str, Result]:
     for name, result in results.items():
         if result["cut_to_context"]:
             print(f"{name}: {result['cut_to_context']} items did not fit its context, and lost their beginning")
-    items = [result["items"] for result in results.values()]
 
     def difference(number: int) -> Result:
+        before, after = (list(results.values())[model]["items"] for model in (0, number))
         values: Result = {}
         for key in ("acc", "acc_norm"):
-            values |= scoring.paired_difference(
-                key, [row[key] for row in items[0]], [row[key] for row in items[number]]
-            )
+            values |= scoring.paired_difference(key, [row[key] for row in before], [row[key] for row in after])
         return values
 
     add_differences(results, difference)

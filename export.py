@@ -27,12 +27,13 @@ import model as models
 import tokenizer as tokenizing
 from architecture import Shape
 from errors import UserError, plain_errors
-from files import new_folder
+from files import new_folder, write_text
 from support import reference
 from support.ownership import contents_of
+from support.templates import modelfile
 
 WRITTEN = re.compile(
-    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md|curves\.png|"
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md|curves\.png|Modelfile|"
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model-(f16|q8_0|q4_0)\.gguf"
 )
 PROBE = "语言模型读一段文字，猜下一个词。A model has 1,024 rows.\ndef add(a, b):\n    return a + b\n"
@@ -94,6 +95,9 @@ def main() -> None:
             # Q4_0 is made from the float32 sum itself: rounding it first, or to bfloat16, would move the grid.
             weights = models.read_weights(found, as_trained and not (kind == "q4_0" and found.method == "qat"))
             gguf_file.write(folder / f"model-{kind}.gguf", found.shape, weights, tokenizer, kind)
+        if settings.gguf:
+            turn_end = tokenizer.own_turn_end if tokenizer.has_own_template else None
+            write_text(folder / "Modelfile", modelfile(f"model-{settings.gguf[0]}.gguf", turn_end))
     print(
         f"wrote {out}: {found.shape.parameters:,} parameters in {settings.dtype}, and a separate implementation agrees"
     )

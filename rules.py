@@ -18,6 +18,7 @@ from support.kinds import suffix_of
 
 DIGITS = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![.\dA-Za-z])\.\d+)"
 NUMBER = re.compile(rf"((?<![\dA-Za-z)])-)?[$€£¥￥]?({DIGITS})(?:/({DIGITS}))?")
+PLAIN_SIGNS = str.maketrans("−－．", "--.")
 BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 FENCE = re.compile(r"\A```(?:json)?\s*(.*?)\s*```\Z", re.S)
 LOOP = re.compile(r"(.{1,60}?)\1{3,}", re.S)
@@ -34,7 +35,7 @@ def has_keys(text: str, keys: list[str]) -> bool:
 
 def last_number(text: str) -> float:
     """That of the last \\boxed{}, if there is one. Money, TeX, fractions and full-width digits are read."""
-    text = (BOXED.findall(text) or [text])[-1].translate(str.maketrans("−－．", "--."))
+    text = (BOXED.findall(text) or [text])[-1].translate(PLAIN_SIGNS)
     text = re.sub(r"\\[!,]|\\(?=\$)", "", text.replace("{,}", ","))
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
     if not (numbers := NUMBER.findall(text)):
@@ -63,7 +64,7 @@ def plain(text: str) -> str:
 def read_number(value: Any) -> float:
     if type(value) in (int, float):
         return value
-    if not NUMBER.fullmatch(str(value).strip().replace("−", "-")):
+    if not NUMBER.fullmatch(str(value).strip().translate(PLAIN_SIGNS)):
         return float(value)  # such as 1e-3, or an error
     return last_number(value)
 
@@ -96,8 +97,8 @@ CHECKS: dict[str, tuple[Callable[[Any], Any], Callable[[str, Any], Any]]] = {
     "forbidden": (words, lambda text, banned: not any(word.lower() in text.lower() for word in banned)),
     "pattern": (re.compile, lambda text, pattern: pattern.search(text)),
     "json_keys": (words, has_keys),
-    "min_chars": (int, lambda text, least: len(text) >= least),
-    "max_chars": (int, lambda text, most: len(text) <= most),
+    "min_chars": (read_number, lambda text, least: len(text) >= least),
+    "max_chars": (read_number, lambda text, most: len(text) <= most),
     "answer": (words, lambda text, accepted: plain(text) in map(plain, accepted)),
     "number": (read_number, lambda text, number: math.isclose(last_number(text), number, abs_tol=1e-9, rel_tol=1e-6)),
     "tool_calls": (read_calls, makes_calls),

@@ -1,6 +1,10 @@
 """onebee's own chat template, for a base that has none: ChatML, with tools and reasoning in Qwen3's form, which vLLM
 and llama.cpp parse."""
 
+import re
+
+from errors import UserError
+
 # `thinks` is set for a model that is tuned on reasoning. Only such a model has seen the empty block that switches
 # thinking off, so for any other the switch does nothing.
 CHATML = r"""{%- set thinks = false %}
@@ -77,3 +81,13 @@ def own_template(turn_end: str, starts_with_bos: bool, thinks: bool = False) -> 
     if thinks:
         template = template.replace("set thinks = false", "set thinks = true")
     return "{{- bos_token }}\n" + template if starts_with_bos else template
+
+
+def modelfile(gguf_name: str, turn_end: str | None) -> str:
+    """Ollama runs no Jinja, so it needs our template in Go's syntax. With no `turn_end`, it picks one of its own."""
+    if not turn_end:
+        return f"FROM ./{gguf_name}\n"
+    if not re.fullmatch(r"[\w<>|/｜▁\[\]]+", turn_end):
+        raise UserError(f"the end token {turn_end!r} cannot be written into a Modelfile. Export without --gguf.")
+    turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}" + turn_end + "\n{{ end }}"
+    return f'FROM ./{gguf_name}\nTEMPLATE """{turns}<|im_start|>assistant\n"""\n'

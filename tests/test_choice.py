@@ -78,6 +78,14 @@ def test_more_published_files(name, right):
     assert {case.options[case.item.gold] for case in choice.read_cases([str(CASES / "scoring" / name)])} == {right}
 
 
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t"])
+def test_mmlu_has_no_header_and_its_subject_in_its_name(separator, tmp_path):
+    (tmp_path / "high_school_math_test.csv").write_text(separator.join(['"2, squared?"', *"3456B"]) + "\n")
+    (case,) = choice.read_cases([str(tmp_path)])
+    subject = "The following are questions (with answers) about high school math."
+    assert case.options[case.item.gold] == (f"{subject}\n\nQuestion: 2, squared?\nAnswer:", "4")
+
+
 def test_a_letter_that_is_also_a_choice():
     assert choice.gold_of("a", None, ["an", "a", "the"]) == 1
     assert choice.gold_of("A", ["A", "B"], ["B", "A"]) == 0

@@ -142,6 +142,11 @@ def test_personal_data_in_a_call_is_found_and_masked():
     assert masked.messages[1]["tool_calls"][0]["function"]["arguments"] == {"to": ["user1@example.com"]}
 
 
+def test_a_flag_under_a_header_in_words(tmp_path):
+    (tmp_path / "a.csv").write_text("Question,Answer,KTO Tag\nQ,good,TRUE\nQ,bad,FALSE\n")
+    assert trained(read(tmp_path / "a.csv")) == ["good"]
+
+
 def test_a_spreadsheet(tmp_path):
     (tmp_path / "a.csv").write_bytes('\ufeffMy chats\r\nQuestion;Answer\r\n"Q\r\nI";A\r\n;\r\n'.encode())
     assert [example.messages for example in read(tmp_path / "a.csv")] == [[Q, A]]

@@ -6,12 +6,14 @@ import gguf
 import pytest
 import torch
 import transformers
-from helpers import CHINESE, contents, refused, run, sample_documents, write_jsonl
+from helpers import CHINESE, contents, edit_json, refused, run, sample_documents, write_jsonl
+from references import random_reference
 
 import finetune
 import folders
 import model as models
 import runs
+import tokenizer as tokenizing
 
 
 @pytest.mark.parametrize("shard_bytes", [10**9, 30_000])
@@ -130,3 +132,20 @@ def test_a_qat_models_q4_0_weights_are_those_it_was_trained_with(tuning_flags, t
     used = {"blk.1.attn_q": block.self_attn.q_proj(eye).T, "blk.1.attn_k": block.self_attn.k_proj(eye).T}
     used |= {"blk.1.ffn_up": block.mlp.up_proj(eye).T, "token_embd": trunk.embed_tokens(torch.arange(704))}
     assert all(torch.equal(torch.tensor(stored[f"{name}.weight"]), weight) for name, weight in used.items())
+
+
+def test_a_bases_own_stop_token_and_sampling_defaults_reach_the_gguf(data, tmp_path):
+    random_reference("mistral", base := tmp_path / "base", data)
+    tokenizer = tokenizing.load(base)
+    tokenizer.backend.add_special_tokens(["<|turn_over|>"])
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>", "<|turn_over|>")
+    tokenizer.save(base)
+    edit_json(base / "generation_config.json", eos_token_id=[0, 700], do_sample=True, temperature=0.5, top_k=20)
+    run("export", base, tmp_path / "out", "--gguf", "f16")
+    kept = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (kept.do_sample, kept.temperature, kept.top_k, kept.eos_token_id) == (True, 0.5, 20, [0, 3, 700])
+    fields = gguf.GGUFReader(tmp_path / "out/model-f16.gguf").fields
+    assert fields["tokenizer.ggml.eot_token_id"].contents() == 700
+    assert fields["general.sampling.temp"].contents() == 0.5
+    edit_json(base / "config.json", sliding_window=100)
+    assert "sliding_window" in refused("export", base, tmp_path / "other")
