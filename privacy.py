@@ -13,12 +13,12 @@ from support.phones import PLAIN, id_check_digit, numbers
 Span = tuple[int, int, str]  # start, end, kind
 KINDS = ("email", "key", "id_number", "phone")  # as they are counted
 
-RESERVED_DOMAINS = ("example.com", "example.org", "example.net", "example", "test", "invalid", "localhost")
+RESERVED_DOMAINS = ("example.com", "example.org", "example.net", "example", "invalid", "localhost")
 ALWAYS_ALLOWED = ("git@*", *(f"*[@.]{domain}" for domain in RESERVED_DOMAINS))
 DOMAIN = re.compile(r"@(?:[A-Za-z0-9-]{1,63}\.){1,8}([A-Za-z]{2,24})(?![A-Za-z0-9_])")
 MAILBOX = re.compile(r"[A-Za-z0-9][A-Za-z0-9._%+-]*\Z")
 COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "info", "cn", "uk", "de", "io", "jp", "fr", "ru"}
-RARER_ENDINGS = set("mil int biz name pro xyz top dev app tech site online club shop vip cloud email asia".split())
+RARER_ENDINGS = set("mil int biz name pro xyz top dev app tech site online club shop vip cloud email asia test".split())
 FILE_ENDINGS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "service", "py"}
 EMAIL_LABEL = re.compile(r"mail|contact|author|write to|邮[箱件]|郵[箱件]|联系|<\Z", re.I)
 LOGIN = re.compile(r"(?<![\w-])(?:ssh|scp|sftp|rsync)(?: +[-\d./~][!-~]*| +[\w-]+[./][!-~]*)* +\Z|://(?:[^\s/]*:)?\Z")
