@@ -28,42 +28,46 @@ from typing import Any
 import numpy as np
 import torch
 
-import chat
-import choice
-import contamination
-import curves
-import folders
-import model as models
-import parallel
-import rules
-import runs
-import scoring
-import shards
-import sources
-from conversations import Example
-from corpus import documents_in, even_sample, read_prompts, texts_and_chats
-from documents import Document
-from errors import UserError, plain_errors
-from files import beside, write_json
-from markup import printable, table, with_error
-from support import api, judging
+from model import Decoder
+from support import (
+    api,
+    benchmarks,
+    chat,
+    checks,
+    contamination,
+    curves,
+    judging,
+    parallel,
+    run_folder,
+    scoring,
+    shards,
+    sources,
+)
+from support.conversations import Example, message_texts
+from support.corpus import documents_in, even_sample, read_prompts, texts_and_chats
+from support.documents import Document
+from support.errors import UserError, plain_errors
+from support.files import beside, write_json
 from support.generation import complete, generate
+from support.markup import printable, table, with_error
+from support.model_files import find_model, load_model
 from support.ownership import MARK, check_file
+from support.records import PretrainRecord
 from tokenizer import Tokenizer
 
 Result = dict[str, Any]
 RECITAL_TOKENS, RECITALS = 32, 200
 
 
-def load(name: str, settings: Evaluate) -> tuple[models.Decoder, Tokenizer]:
+def load(name: str, settings: Evaluate) -> tuple[Decoder, Tokenizer]:
     device = parallel.choose_device(settings.device)
     dtype = parallel.choose_dtype(settings.dtype or "auto", device)
     if not settings.dtype and (device.type != "cuda" or dtype != torch.bfloat16):  # some models overflow in float16
         dtype = torch.float32
-    return models.load(name, device, dtype, settings.adapter_base)
+    return load_model(name, device, dtype, settings.adapter_base)
 
 
-def each_model(settings: Evaluate, evaluate: Callable[[models.Decoder, Tokenizer], Result]) -> dict[str, Result]:
+def each_model(settings: Evaluate, evaluate: Callable[[Decoder, Tokenizer], Result]) -> dict[str, Result]:
     for name in settings.models[1:]:  # a mistyped last name should not cost the first one's results
         sources.model_folder(name)
     return {name: evaluate(*load(name, settings)) for name in settings.models}
@@ -84,14 +88,63 @@ def add_differences(results: dict[str, Result], difference: Callable[[int], Resu
         print(f"{name} less {first}, paired: {', '.join(shown)}")
 
 
+# Perplexity
+
+
+def document_losses(model: Decoder, tokenizer: Tokenizer, texts: list[str], length: int) -> np.ndarray:
+    """[documents, 3] of nats, tokens and bytes. Each document is scored alone, after the start token."""
+    encoded = tokenizer.encode_batch(texts)
+    owned = [
+        (row, window) for row, ids in enumerate(encoded) for window in scoring.windows([tokenizer.start, *ids], length)
+    ]
+    scores, _ = scoring.score(model, [window for _, window in owned])
+    nats = -np.bincount([row for row, _ in owned], scores, len(texts))
+    return np.stack([nats, [len(ids) for ids in encoded], [len(text.encode()) for text in texts]], axis=1)
+
+
+def answer_losses(model: Decoder, tokenizer: Tokenizer, chats: list[Example], length: int) -> np.ndarray:
+    """As document_losses, but of the answers alone, in the model's template: what finetune.py validates on."""
+    owned, sizes = [], []
+    for row, example in enumerate(chats):
+        try:
+            samples = chat.to_samples(tokenizer, example.messages, example.tools)
+        except ValueError as error:
+            raise UserError(f"{example.location} cannot be scored: {error}.") from None
+        for sample in samples:
+            edges = np.flatnonzero(np.diff([False, *sample.trained, False])).tolist()
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                owned += [(row, window) for window in scoring.windows(sample.ids[:end], length, start)]
+        answers = [text for turn in example.messages if chat.is_trained(turn) for text in message_texts(turn)]
+        sizes.append(len("".join(answers).encode()))
+    scores, _ = scoring.score(model, [window for _, window in owned])
+    rows, counts = [row for row, _ in owned], [count for _, (_, count) in owned]
+    return np.stack([-np.bincount(rows, scores), np.bincount(rows, counts), sizes], axis=1)
+
+
+def perplexity(rows: np.ndarray) -> Result:
+    """From [documents, 3]. Bits per byte, unlike perplexity, compare across tokenizers."""
+    nats, tokens, size = rows.T
+    loss = float(nats.sum() / tokens.sum())
+    return {
+        "loss": loss,
+        "loss_stderr": scoring.ratio_error(nats, tokens),
+        "ppl": math.exp(loss),
+        "bpb": float(nats.sum() / size.sum() / math.log(2)),
+        "bpb_stderr": scoring.ratio_error(nats / math.log(2), size),
+        "tokens": int(tokens.sum()),
+        "documents": len(rows),
+    }
+
+
 def own_data(settings: Evaluate) -> list[str]:
     """The prepared folder that the models were pretrained on, if they agree on one."""
-    records = [folders.find(name, settings.adapter_base).record for name in settings.models]
-    paths = {str(record.get("settings", {}).get("data")) for record in records}
-    if len(paths) > 1 or not shards.is_prepared(path := paths.pop()):
+    records = [find_model(name, settings.adapter_base).record for name in settings.models]
+    pretrained = [record for record in records if isinstance(record, PretrainRecord)]
+    paths = {record.settings["data"] for record in pretrained}
+    if pretrained != records or len(paths) > 1 or not shards.is_prepared(path := paths.pop()):
         return []
-    for name, record in zip(settings.models, records, strict=True):
-        if not shards.is_data_of(record, path):
+    for name, record in zip(settings.models, pretrained, strict=True):
+        if not shards.holds_streams(path, record.identity["data"]):
             raise UserError(f"{path} no longer holds the data that {name} was trained on. Name a text with --data.")
     return [path]
 
@@ -117,21 +170,21 @@ def ppl(settings: Evaluate) -> dict[str, Result]:
         "by_source": np.array([d.source for d in documents]),
     }
 
-    def evaluate(model: models.Decoder, tokenizer: Tokenizer) -> Result:
+    def evaluate(model: Decoder, tokenizer: Tokenizer) -> Result:
         length = settings.seq_len or min(model.shape.max_len, 2048)
         if length > model.shape.max_len:
             raise UserError(f"--seq_len {length} is past the model's context of {model.shape.max_len}. Lower it.")
         rows = np.zeros((len(documents), 3))
         if plain:
-            rows[plain] = scoring.document_losses(model, tokenizer, [documents[row].text for row in plain], length)
+            rows[plain] = document_losses(model, tokenizer, [documents[row].text for row in plain], length)
         if chats:
-            rows[list(chats)] = scoring.answer_losses(model, tokenizer, list(chats.values()), length)
+            rows[list(chats)] = answer_losses(model, tokenizer, list(chats.values()), length)
         losses.append(rows)
         parts = {
-            key: {str(name): scoring.summary(rows[names == name]) for name in np.unique(names)}
+            key: {str(name): perplexity(rows[names == name]) for name in np.unique(names)}
             for key, names in labels.items()
         }
-        return scoring.summary(rows) | {"seq_len": length} | parts
+        return perplexity(rows) | {"seq_len": length} | parts
 
     results = each_model(settings, evaluate)
     columns = results.values()
@@ -151,10 +204,13 @@ def ppl(settings: Evaluate) -> dict[str, Result]:
     return results
 
 
+# Multiple choice
+
+
 def multiple_choice(settings: Evaluate) -> dict[str, Result]:
     cases, contaminated = (
-        choice.read_cases(
-            settings.data, settings.encoding, settings.shots, settings.score == "letter", settings.limit or None
+        benchmarks.read_cases(
+            settings.data, settings.encoding, settings.shots, settings.score == "letter", settings.limit
         ),
         None,
     )
@@ -162,10 +218,10 @@ def multiple_choice(settings: Evaluate) -> dict[str, Result]:
         items = [[case.item.question, *case.item.choices] for case in cases]
         training = (document.text for document in documents_in(settings.train_data, settings, "train"))
         contaminated = contamination.found_in(
-            contamination.index_of(items, [case.item.origin for case in cases]), training
+            contamination.build_index(items, [case.item.location for case in cases]), training
         )
         print(f"{len(contaminated)} of {len(cases)} items are in the training data")
-    results = each_model(settings, lambda model, tokenizer: choice.evaluate(model, tokenizer, cases, contaminated))
+    results = each_model(settings, lambda model, tokenizer: benchmarks.evaluate(model, tokenizer, cases, contaminated))
     columns = [
         {**result["by_task"], "all": result, "all, uncontaminated": result["clean"]} for result in results.values()
     ]
@@ -191,25 +247,28 @@ def multiple_choice(settings: Evaluate) -> dict[str, Result]:
     return results
 
 
-def answer_cases(model: models.Decoder, tokenizer: Tokenizer, cases: list[rules.Case], settings: Evaluate) -> Result:
+# Rules
+
+
+def answer_cases(model: Decoder, tokenizer: Tokenizer, cases: list[checks.Case], settings: Evaluate) -> Result:
     prompts = [chat.prompt_ids(tokenizer, case.messages, case.tools, settings.thinking) for case in cases]
     fitting = [ids for ids in prompts if len(ids) < model.shape.max_len]
     replies, call_marker = iter(complete(model, tokenizer, fitting, settings)), chat.call_marker(tokenizer)
     rows = []
     for case, ids in zip(cases, prompts, strict=True):
         text, failed = "", ["prompt_too_long"]
-        row: Result = {"case": case.origin, "category": case.category, "prompt": case.messages[-1]["content"]}
+        row: Result = {"case": case.location, "category": case.category, "prompt": case.messages[-1]["content"]}
         if len(ids) < model.shape.max_len:
             written, stopped = next(replies)
             reasoning, text = chat.split_reply(tokenizer, ids, written)
-            failed = rules.failures(case, text.strip(), stopped, call_marker)
+            failed = checks.failures(case, text.strip(), stopped, call_marker)
             if reasoning:
                 row["reasoning"] = reasoning
         rows.append(row | {"text": text, "failed": failed})
     return {"answers": rows}
 
 
-def judge(results: dict[str, Result], cases: list[rules.Case], client: api.Client | None, settings: Evaluate) -> None:
+def judge(results: dict[str, Result], cases: list[checks.Case], client: api.Client | None, settings: Evaluate) -> None:
     """Asks about the answers that have passed so far."""
     rows: list[Result] = []
     prompts = []
@@ -226,7 +285,7 @@ def judge(results: dict[str, Result], cases: list[rules.Case], client: api.Clien
         for row, reply in zip(rows, replies, strict=True):
             row["judge_said"] = reply.refusal or reply.text
     else:
-        verdicts = judging.local_verdicts(*load(settings.judge, settings), prompts)
+        verdicts = judging.local_verdicts(*load(str(settings.judge), settings), prompts)
     unclear = [row["judge_said"] for row, verdict in zip(rows, verdicts, strict=True) if verdict is None]
     if unclear:
         said = f"the judge gave no verdict on {len(unclear)} of {len(rows)} answers, such as {unclear[0][:200]!r}"
@@ -245,9 +304,9 @@ def pass_rate(rows: list[Result]) -> Result:
 
 def rule_checks(settings: Evaluate) -> dict[str, Result]:
     paths = settings.data or [str(sources.SAMPLES / "rules.jsonl")]
-    cases = rules.read_cases(paths, settings.encoding, bool(settings.judge), settings.limit or None)
+    cases = checks.read_cases(paths, settings.encoding, bool(settings.judge), settings.limit)
     client = None
-    if api.is_url(settings.judge):
+    if settings.judge and api.is_url(settings.judge):
         options = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
         journal = beside(Path(settings.json or "answers.json"), "replies")
         client = api.Client(settings.judge, settings.judge_name, "JUDGE_API_KEY", options, journal)
@@ -286,7 +345,10 @@ def rule_checks(settings: Evaluate) -> dict[str, Result]:
     return results
 
 
-def recited(model: models.Decoder, tokenizer: Tokenizer, passages: list[str | Example]) -> Result:
+# Samples
+
+
+def recited(model: Decoder, tokenizer: Tokenizer, passages: list[str | Example]) -> Result:
     """The share of passages whose next 32 tokens the model writes word for word.
 
     It is given the 32 before them. Of a chat, it is given the prompt, and a short answer counts whole.
@@ -296,7 +358,7 @@ def recited(model: models.Decoder, tokenizer: Tokenizer, passages: list[str | Ex
     for passage in passages:
         if isinstance(passage, Example):
             with contextlib.suppress(ValueError):  # then it was not trained on
-                last = chat.samples_of(tokenizer, passage.messages, passage.tools)[-1]
+                last = chat.to_samples(tokenizer, passage.messages, passage.tools)[-1]
                 start = len(last.ids) - last.trained[::-1].index(False)
                 ids = last.ids[: start + length]
                 requests.append((ids[-model.shape.max_len :], len(ids) - start))
@@ -329,7 +391,7 @@ def sample(settings: Evaluate) -> dict[str, Result]:
             return chat.prompt_ids(tokenizer, [{"role": "user", "content": prompt}], thinking=settings.thinking)
         return tokenizer.encode_document(prompt)
 
-    def evaluate(model: models.Decoder, tokenizer: Tokenizer) -> Result:
+    def evaluate(model: Decoder, tokenizer: Tokenizer) -> Result:
         asked = [encode(tokenizer, prompt) for prompt in prompts]
         rows = zip(shown, complete(model, tokenizer, asked, settings), strict=True)
         return {
@@ -353,11 +415,18 @@ def sample(settings: Evaluate) -> dict[str, Result]:
     return results
 
 
-def reply(model: models.Decoder, tokenizer: Tokenizer, history: list[chat.Message], settings: Evaluate) -> str:
+# Chat
+
+
+def reply(model: Decoder, tokenizer: Tokenizer, history: list[chat.Message], settings: Evaluate) -> str:
     """The oldest turns give way when the context is full."""
-    room, first = max(model.shape.max_len // 2, model.shape.max_len - settings.max_new_tokens), bool(settings.system)
+    room = max(model.shape.max_len // 2, model.shape.max_len - settings.max_new_tokens)
+    first = 1 if settings.system else 0  # the system prompt stays
     shown = list(history)
-    while len(ids := chat.prompt_ids(tokenizer, shown, thinking=settings.thinking)) > room and len(shown) > first + 1:
+    while True:
+        ids = chat.prompt_ids(tokenizer, shown, thinking=settings.thinking)
+        if len(ids) <= room or len(shown) <= first + 1:
+            break
         del shown[first : first + 2]
     tokens = (token for _, token in generate(model, tokenizer, [ids], settings))
     return chat.stream_text(tokenizer, tokens, lambda text: print(printable(text), end="", flush=True))
@@ -365,7 +434,7 @@ def reply(model: models.Decoder, tokenizer: Tokenizer, history: list[chat.Messag
 
 def converse(settings: Evaluate) -> dict[str, Result]:
     loaded = {name: load(name, settings) for name in settings.models}
-    opening = [{"role": "system", "content": settings.system}] * bool(settings.system)
+    opening = [{"role": "system", "content": settings.system}] if settings.system else []
     histories = {name: list(opening) for name in loaded}
     print("/clear starts again; /exit or Ctrl-D leaves")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
@@ -374,7 +443,8 @@ def converse(settings: Evaluate) -> dict[str, Result]:
                 histories = {name: list(opening) for name in loaded}
                 continue
             for name, history in histories.items() if text else ():
-                print(f"--- {name}\n" * (len(loaded) > 1), end="")
+                if len(loaded) > 1:
+                    print(f"--- {name}")
                 asked = {"role": "user", "content": text}
                 try:
                     history += [
@@ -387,12 +457,13 @@ def converse(settings: Evaluate) -> dict[str, Result]:
     return {name: {"messages": history} for name, history in histories.items()}
 
 
+# Curves
+
+
 def draw_curves(settings: Evaluate) -> dict[str, Result]:
     folders_by_name = {name: Path(name) for name in settings.models}
-    for run in folders_by_name.values():
-        print(curves.as_text(run))
     target = Path(settings.picture or Path(settings.models[0] if len(settings.models) == 1 else "", "curves.png"))
-    if not runs.is_run(target.parent) or target.name != "curves.png":
+    if not run_folder.is_run(target.parent) or target.name != "curves.png":
         check_file(target)
     curves.draw(folders_by_name, target)
     print(f"wrote {target}")
@@ -411,8 +482,8 @@ MODES = {
 
 def main() -> None:
     settings = config.parse(Evaluate, __doc__)
-    if settings.temperature < 0:
-        settings = replace(settings, temperature=0.0 if settings.mode == "rules" else 0.8)
+    if settings.temperature is None and settings.mode == "rules":
+        settings = replace(settings, temperature=0.0)
     if settings.json:
         check_file(Path(settings.json), [*settings.data, *settings.train_data])
     results = MODES[settings.mode](settings)

@@ -19,18 +19,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import audit
-import card
-import folders
-import gguf_file
-import model as models
-import tokenizer as tokenizing
-from architecture import Shape
-from errors import UserError, plain_errors
-from files import new_folder, write_text
-from support import reference
-from support.ownership import contents_of
+from model import Decoder, Shape
+from support import audit, card, gguf_file, model_files, reference
+from support.errors import UserError, plain_errors
+from support.files import new_folder, write_text
+from support.model_files import StoredModel, read_weights
+from support.ownership import list_contents
 from support.templates import modelfile
+from tokenizer import load_tokenizer
 
 WRITTEN = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md|curves\.png|Modelfile|"
@@ -39,27 +35,37 @@ WRITTEN = re.compile(
 PROBE = "语言模型读一段文字，猜下一个词。A model has 1,024 rows.\ndef add(a, b):\n    return a + b\n"
 
 
+def write_hugging_face(source: StoredModel, folder: Path, dtype: str, as_trained: bool) -> None:
+    """The parameters have transformers' names already, so nothing is converted. An adapter comes merged."""
+    tokenizer = source.tokenizer()
+    weights = {name: tensor.to(getattr(torch, dtype)) for name, tensor in read_weights(source, as_trained)}
+    model_files.write_weights(folder, weights)  # safetensors, in files of up to 4 GB
+    model_files.write_config(folder, source.shape, tokenizer, dtype)  # config.json
+    model_files.write_tokenizer(folder, tokenizer)  # with the chat template, stop tokens and sampling defaults
+
+
 def probe_logits(shape: Shape, weights: Iterable[tuple[str, Tensor]], ids: list[int]) -> Tensor:
     """In float32, whatever the weights are stored in."""
-    model = models.Decoder(shape)
+    model = Decoder(shape)
     model.load_state_dict(dict(weights), assign=True)
     with torch.no_grad():
         return model(torch.tensor([ids[: shape.max_len]]))
 
 
-def verify(found: folders.Found, folder: Path, dtype: torch.dtype, as_trained: bool) -> None:
-    ids = found.tokenizer().encode_document(PROBE)
+def verify(source: StoredModel, folder: Path, dtype: torch.dtype, as_trained: bool) -> None:
+    """model.py on the source must agree with a separate implementation on what was written."""
+    ids = source.tokenizer().encode_document(PROBE)
     expected = probe_logits(
-        found.shape, ((name, tensor.to(dtype)) for name, tensor in models.read_weights(found, as_trained)), ids
+        source.shape, ((name, tensor.to(dtype)) for name, tensor in read_weights(source, as_trained)), ids
     )
     if not expected.isfinite().all():
         raise UserError(
-            f"{found.folder} gives logits that are not finite in {dtype}. Try another checkpoint or --dtype."
+            f"{source.folder} gives logits that are not finite in {dtype}. Try another checkpoint or --dtype."
         )
-    if tokenizing.load(folder).encode_document(PROBE) != ids:
+    if load_tokenizer(folder).encode_document(PROBE) != ids:
         raise UserError("the written tokenizer gives other ids than its source, so nothing was exported.")
-    stored = folders.stored(folders.find(str(folder)))
-    difference = (reference.logits(folder, stored, ids[: found.shape.max_len]) - expected[0]).abs().max()
+    stored = model_files.read_tensors(model_files.find_model(str(folder)))
+    difference = (reference.logits(folder, stored, ids[: source.shape.max_len]) - expected[0]).abs().max()
     if not difference <= 1e-4 * max(10, expected.abs().max().item()):
         raise UserError(
             f"transformers would compute other logits than model.py does, by up to {difference:.2g}. "
@@ -67,39 +73,39 @@ def verify(found: folders.Found, folder: Path, dtype: torch.dtype, as_trained: b
         )
 
 
-def check_target(out: Path, found: folders.Found, overwrite: bool) -> None:
-    if not contents_of(out):
+def check_target(out: Path, source: StoredModel, overwrite: bool) -> None:
+    if not list_contents(out):
         return
     if not overwrite:
         raise UserError(f"{out} is not empty. Name a new folder, or replace an earlier export with --overwrite.")
-    foreign = [path for path in contents_of(out) if not WRITTEN.fullmatch(path.name)]
+    foreign = [path for path in list_contents(out) if not WRITTEN.fullmatch(path.name)]
     card = (out / "README.md").read_text("utf-8", "replace") if (out / "README.md").exists() else ""
-    needed = [model.folder.resolve() for model in (found, found.base) if model]
+    needed = [model.folder.resolve() for model in (source, source.base) if model]
     if foreign or "exported with onebee" not in card or out.resolve() in needed:
         raise UserError(f"{out} is not just an earlier export, so it is not replaced. Name a new folder.")
 
 
 def main() -> None:
     settings = config.parse(Export, __doc__)
-    found, out = folders.find(settings.model, settings.adapter_base), Path(settings.out)
+    source, out = model_files.find_model(settings.model, settings.adapter_base), Path(settings.out)
     if settings.audit:
-        audit.run(out, card.history(found)[0], settings)
+        audit.run(out, card.history(source)[0], settings)
         return
-    check_target(out, found, settings.overwrite)
-    tokenizer, as_trained = found.tokenizer(), settings.merge == "trained"
+    check_target(out, source, settings.overwrite)
+    tokenizer, as_trained = source.tokenizer(), settings.merge == "trained"
     with new_folder(out) as folder:
-        card.write(found, folder, settings)
-        models.save(folder, found.shape, models.read_weights(found, as_trained), tokenizer, settings.dtype)
-        verify(found, folder, getattr(torch, settings.dtype), as_trained)
+        card.write(source, folder, settings)
+        write_hugging_face(source, folder, settings.dtype, as_trained)
+        verify(source, folder, getattr(torch, settings.dtype), as_trained)
         for kind in settings.gguf:
             # Q4_0 is made from the float32 sum itself: rounding it first, or to bfloat16, would move the grid.
-            weights = models.read_weights(found, as_trained and not (kind == "q4_0" and found.method == "qat"))
-            gguf_file.write(folder / f"model-{kind}.gguf", found.shape, weights, tokenizer, kind)
+            weights = read_weights(source, as_trained and not (kind == "q4_0" and source.method == "qat"))
+            gguf_file.write(folder / f"model-{kind}.gguf", source.shape, weights, tokenizer, kind)
         if settings.gguf:
             turn_end = tokenizer.own_turn_end if tokenizer.has_own_template else None
             write_text(folder / "Modelfile", modelfile(f"model-{settings.gguf[0]}.gguf", turn_end))
     print(
-        f"wrote {out}: {found.shape.parameters:,} parameters in {settings.dtype}, and a separate implementation agrees"
+        f"wrote {out}: {source.shape.parameters:,} parameters in {settings.dtype}, and a separate implementation agrees"
     )
     print(f"before publishing, fill in each {card.TODO} in {out / 'README.md'}, then run this again with --audit")
 

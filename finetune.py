@@ -6,221 +6,499 @@ MODEL is a model folder, a run folder, a Hub name, or an adapter to go on traini
 """
 
 import config
-from config.settings import Finetune, Optimization, Tuning
+from config.settings import Finetune
 
 if __name__ == "__main__":
     config.precheck(Finetune, __doc__)
 
-import os
+import heapq
+import math
 import time
+from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
-from datetime import timedelta
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
 
-import adapters
-import chat
-import conversations
-import estimate
-import folders
-import lora
-import model as models
-import parallel
-import runs
-import tokenizer as tokenizing
+import prepare
 import train
-import tuning
-from adapters import Adapter
-from architecture import Shape
-from errors import UserError, plain_errors
-from files import digest, new_folder, read_json, write_json
-from markup import printable
-from monitor import peak_memory
-from optim import Optimizer
-from parallel import World
-from task import Task
+from model import Decoder, Linear, seeded
+from support import adapters, chat, chat_rows, epochs, estimate, parallel, tuning_setup
+from support.adapters import Adapter
+from support.chat import Sample
+from support.chat_rows import Row, Rows
+from support.conversations import Example
+from support.errors import UserError, plain_errors
+from support.markup import printable
+from support.model_files import StoredModel, read_adapter, read_weights
+from support.optim import Optimizer, Rates
+from support.parallel import World
+from support.quantize import NF4, round_q4_0
+from support.records import Progress, TuneRecord
+from support.run import evaluating, is_finished, memory_advice, opened_run
+from support.task import Batch, Task, on_device
 from tokenizer import Tokenizer
 
-RATES = {"sft": {"adapter": 1e-3, "full": 5e-5}, "dpo": {"adapter": 5e-5, "full": 2e-6}}
-RESERVE = 1.5
+# LoRA, QLoRA and 4-bit-aware layers. Parameter names are PEFT's.
 
 
-def adapter_for(found: folders.Found, tokenizer: Tokenizer, rows: tuning.Rows, settings: Finetune) -> Adapter:
-    dropout = 0.0 if settings.method == "qat" else settings.dropout  # dropout has no form as a rounded matrix
-    if found.adapter and found.base:  # it keeps its own rank and targets
-        adapter = replace(found.adapter, base=found.base.name, dropout=dropout)
-    else:
-        targets = [f"{target}_proj" for target in settings.targets]
-        adapter = Adapter(found.name, settings.rank, settings.alpha, targets, {}, dropout)
-    used = set()
-    for row in rows.train if settings.train_chat_tokens else []:
-        for sample in row.samples:
-            used |= tokenizer.added_ids.intersection(sample.ids)
-    trained_rows = {}
-    for table in [adapters.EMBEDDING] if found.shape.tied else [adapters.EMBEDDING, adapters.HEAD]:
-        earlier = adapter.rows.get(table, [])
-        if ids := earlier + sorted(used.difference(earlier)):
-            trained_rows[table] = ids
-    return replace(adapter, rows=trained_rows)
+class FrozenMatmul(torch.autograd.Function):
+    """x @ W.T, where W is made again in backward, so that no widened copy is kept in between."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "LoRALinear") -> Tensor:
+        ctx.layer = layer
+        return F.linear(x, layer.base_weight(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return grad @ ctx.layer.base_weight(grad.dtype), None
 
 
-def fitted(settings: Finetune, shape: Shape, world: World) -> Finetune:
-    """Fills in what was left unset and decides only speed and memory."""
-    on_gpu, fitting = world.device.type == "cuda", 2048
-    if on_gpu:
-        itemsize = parallel.choose_dtype(settings.dtype, world.device).itemsize
-        capacity = world.from_first(lambda: torch.cuda.get_device_properties(world.device).total_memory)
-        fitting = estimate.tuning_tokens(shape, settings.method, itemsize, world.size, capacity)
-    micro_tokens = settings.micro_tokens or min(8192, max(2048, fitting // 1024 * 1024))
-    too_small = on_gpu and fitting < micro_tokens
-    rules: dict[str, Any] = {"micro_tokens": micro_tokens, "compile": on_gpu, "activation_checkpointing": too_small}
-    return replace(settings, **{key: value for key, value in rules.items() if getattr(settings, key) is None})
+class LoRALinear(nn.Module):
+    """y = x W.T + scale * x A.T B.T, with W frozen. A matrix that is no target has no A and B."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, adapter: Adapter | None) -> None:
+        super().__init__()
+        self.frozen = weight  # [out, in]
+        self.bias = bias
+        self.adapter = adapter
+        if adapter:
+            self.lora_A = Linear(weight.size(1), adapter.rank, bias=False, device=weight.device)
+            self.lora_B = Linear(adapter.rank, weight.size(0), bias=False, device=weight.device)
+
+    def base_weight(self, dtype: torch.dtype) -> Tensor:
+        return self.frozen.to(dtype)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # the compiler would see through FrozenMatmul, and keep W after all
+            y = F.linear(x, checkpoint(self.base_weight, x.dtype, use_reentrant=False))
+        else:
+            y = FrozenMatmul.apply(x, self)
+        if not self.adapter:
+            return y
+        narrow = self.lora_A(F.dropout(x, self.adapter.dropout, self.training))  # [B, T, rank]
+        up = self.lora_B.weight.to(x.dtype).T
+        return torch.addmm(y.flatten(0, -2), narrow.flatten(0, -2), up, alpha=self.adapter.scale).view_as(y)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.matmul(x)
+        return y if self.bias is None else y + self.bias.to(x.dtype)
 
 
-def build(found: folders.Found, adapter: Adapter | None, settings: Finetune, world: World) -> models.Decoder:
-    """Full tuning is sharded like pretraining. With an adapter every rank holds the base."""
-    model = models.Decoder(found.shape, parallel.choose_dtype(settings.dtype, world.device))
-    if adapter:
-        base, earlier = found.base or found, folders.read_adapter(found) if found.adapter else {}
-        lora.attach(model, models.read_weights(base), adapter, settings.method, world.device, settings.seed, earlier)
-    train.tune(model, settings, world, dynamic=True)
+class QLoRALinear(LoRALinear):
+    """W is stored as NF4, and widened for each use."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, adapter: Adapter | None) -> None:
+        super().__init__(weight, bias, adapter)
+        self.nf4 = NF4(weight)
+        del self.frozen
+
+    def base_weight(self, dtype: torch.dtype) -> Tensor:
+        return self.nf4(dtype)
+
+
+class QATLinear(LoRALinear):
+    """W + scale * B A is rounded to llama.cpp's Q4_0 in every forward pass, so the adapter learns around the rounding.
+
+    The gradient passes straight through it.
+    """
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, adapter: Adapter | None) -> None:
+        super().__init__(weight if adapter else round_q4_0(weight), bias, adapter)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        if not self.adapter:
+            return super().matmul(x)
+        weight = adapters.summed(self.frozen, self.lora_A.weight, self.lora_B.weight, self.adapter.scale)
+        return F.linear(x, round_q4_0(weight).to(x.dtype))
+
+
+LAYERS = {"lora": LoRALinear, "qlora": QLoRALinear, "qat": QATLinear}
+
+
+class TrainedRows(nn.Module):
+    """A frozen embedding or head with a few trained rows.
+
+    A base has never seen its chat tokens, and a low-rank change to the blocks cannot tell rows apart that are alike.
+    """
+
+    def __init__(self, weight: Tensor, ids: list[int], rounds: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.ids = torch.tensor(ids, device=weight.device).long()
+        self.rounds = rounds and bool(ids)
+        self.table = (round_q4_0(weight) if rounds else weight).to(dtype, copy=True)  # [V, D]
+        self.token_adapter = nn.Module()
+        self.token_adapter.trainable_tokens_delta = nn.Parameter(weight[self.ids].float(), requires_grad=bool(ids))
+
+    @property
+    def trained_rows(self) -> Tensor:
+        rows = self.token_adapter.get_parameter("trainable_tokens_delta")
+        return round_q4_0(rows) if self.rounds else rows
+
+    @property
+    def weight(self) -> Tensor:
+        """The table with the rows' present values, written in place to save a copy. It carries no gradient."""
+        return self.table.index_copy_(0, self.ids, self.trained_rows.detach().to(self.table.dtype))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, self.weight)
+        if not len(self.ids):  # with a gradient, so that the first block is compiled as the others are
+            return x.requires_grad_(torch.is_grad_enabled())
+        rows = self.trained_rows
+        one_hot = (tokens[..., None] == self.ids).to(rows.dtype)  # [B, T, rows]
+        return x + one_hot @ (rows - rows.detach())  # adds nothing, and carries the rows' gradient
+
+
+def attach_adapter(
+    model: Decoder, weights: Iterable[tuple[str, Tensor]], adapter: Adapter, method: str, device: torch.device
+) -> None:
+    """Fills an empty model. Each matrix is quantised as it arrives, so the base is never whole in 16 bits."""
+    model.requires_grad_(False)
+    for name, weight in weights:
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        weight = weight.to(device)
+        if weight.ndim == 1:  # a norm or a bias
+            setattr(module, kind, nn.Parameter(weight.float(), requires_grad=False))
+        elif path in (adapters.EMBEDDING, adapters.HEAD):
+            model.set_submodule(path, TrainedRows(weight, adapter.rows.get(path, []), method == "qat", model.dtype))
+        else:
+            if method == "lora" and model.dtype.itemsize <= weight.itemsize:  # kept in whichever is narrower
+                weight = weight.to(model.dtype)
+            bias: Any = module.bias
+            model.set_submodule(path, LAYERS[method](weight, bias, adapter if adapter.adapts(path) else None))
+
+
+@torch.no_grad()
+def initialize_adapter(model: Decoder, seed: int) -> None:
+    """B starts at zero, so the model starts as its base."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(adapters.B):
+            parameter.zero_()
+        elif name.endswith(adapters.A):
+            bound = parameter.size(1) ** -0.5
+            parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=seeded(seed, name)))
+
+
+def build_model(base: StoredModel, adapter: Adapter | None, settings: Finetune, world: World) -> Decoder:
+    """Full tuning is sharded like pretraining. With an adapter, every rank holds the base."""
+    model = Decoder(base.shape, parallel.choose_dtype(settings.dtype, world.device))
     if not adapter:
-        parallel.shard(model, world)
-        parallel.fill(model.to_empty(device=world.device), models.read_weights(found))
+        train.compile_model(model, settings, world, dynamic=True)
+        train.shard_model(model, world)
+        parallel.fill(model.to_empty(device=world.device), read_weights(base))
+        return model
+    earlier = read_adapter(base) if base.adapter else {}
+    adapter = adapters.narrowed_to(adapter, earlier)
+    attach_adapter(model, read_weights(base.base or base), adapter, str(settings.method), world.device)
+    initialize_adapter(model, settings.seed)
+    adapters.load_into(model, earlier)
+    train.compile_model(model, settings, world, dynamic=True)
     return model
 
 
-def add_references(task: Task, rows: tuning.Rows, key: str, settings: Finetune, world: World) -> None:
-    """DPO's reference is the model as it is now, before any step or checkpoint has touched it."""
-    path, both = Path(settings.out_dir, "reference.json"), rows.train + rows.val
-    saved = world.from_first(lambda: read_json(path) if path.exists() else {})
-    if saved.get("key") != key:
-        world.say("scoring every pair with the starting model")
-        with train.evaluating(task.model):
-            saved = {
-                "key": key,
-                "values": tuning.pair_advantages(task.model, both, settings.micro_tokens, world).tolist(),
-            }
-        world.from_first(lambda: write_json(path, saved))
-    for row, value in zip(both, saved["values"], strict=True):
-        row.reference = value
+# Rows
 
 
-def pilot(task: Task, rows: tuning.Rows, settings: Finetune, world: World) -> str:
-    """Trains a few micro-batches and keeps nothing. The first is the fullest there can be, for the peak memory."""
-    optimizer = Optimizer(task.trained, settings, task.model.dtype)
-    longest = sorted(rows.train, key=lambda row: -row.tokens)[: settings.batch_size]
-    bins = tuning.own_bins(longest, rows.pairs, settings.micro_tokens, world)
-    fullest = tuning.pack(max(bins, key=lambda members: sum(row.tokens for row in members)), rows.pairs, world.device)
-    usual = [packed for number in range(1, 4) for packed in task.batch(number).micro_batches][:3]
-    times = [time.perf_counter()]
-    for packed in [fullest, *usual]:
-        step = replace(task.batch(1), micro_batches=[packed])
-        train.update(task, step, optimizer, train.Progress(), 0.0, world, lambda: False)
-        times.append(time.perf_counter())
-    speed = world.size * sum(sum(packed.lengths) for packed in usual) / (times[-1] - times[1])
-    per_epoch, memory = sum(row.tokens for row in rows.epoch(0, settings.seed)), peak_memory(world.device)
-    seconds = per_epoch * (settings.epochs + 0.4 * rows.pairs) / speed  # the reference is a forward pass
-    cost = f", cost {RESERVE * seconds / 3600 * settings.price_per_hour:.2f}" * bool(settings.price_per_hour)
-    expected, budget = (timedelta(seconds=round(factor * seconds)) for factor in (1, RESERVE))
-    return (
-        f"pilot: {speed:,.0f} tokens/s, peak memory {memory:.1f} GiB\n"
-        f"{settings.epochs:g} epochs of {per_epoch:,} tokens: {task.steps:,} steps in about {expected}\n"
-        f"budget with a {RESERVE}x reserve: {budget}, {RESERVE * memory:.1f} GiB{cost}"
+def near_copies(examples: list[Example]) -> np.ndarray:
+    """For each example, the earlier one that it nearly repeats, or itself. Text that many rows share is ignored."""
+    texts = []
+    for example in examples:
+        spoken = [message for message in example.messages if message["role"] != "system"]
+        texts.append("\n".join(replace(example, messages=spoken).texts))
+    common = prepare.common_shingles(texts, most=max(10, len(texts) // 50))
+    return prepare.near_duplicates(prepare.minhash(texts, common), np.arange(len(texts)), threshold=0.8)[0]
+
+
+def read_rows(settings: Finetune, tokenizer: Tokenizer, seq_len: int, new_run: bool = True) -> Rows:
+    """Read, deduplicated, split, and tokenized in the model's template."""
+    notes = chat_rows.Notes()
+    examples = chat_rows.read_chats(settings.data, settings.weights, settings, notes)
+    copies = near_copies(examples)
+    chat_rows.note_near_copies(examples, copies, settings.drop_near_duplicates, notes)
+    if settings.drop_near_duplicates:
+        examples = [examples[row] for row in np.unique(copies)]
+        copies = np.arange(len(examples))
+    if settings.val_data:
+        val = chat_rows.read_chats(settings.val_data, [], settings, notes)
+        examples = chat_rows.apart_from(examples, val, notes)
+    else:
+        examples, val = chat_rows.split(examples, copies, settings.val_share)
+    if new_run:
+        chat_rows.choose_template(tokenizer, examples)
+    return chat_rows.tokenize(examples, val, tokenizer, seq_len, settings, notes)
+
+
+# Packing
+
+
+@dataclass
+class Packed:
+    """Samples end to end in one row, with no padding and no attention across them."""
+
+    rows: list[Row]  # empty if it only keeps this rank in step with the others; its loss then counts for nothing
+    tokens: Tensor  # [1, T]
+    lengths: list[int]  # of each sample
+    answer_positions: Tensor  # [N]: those that predict an answer token
+    targets: Tensor  # [N]
+    answer_lengths: list[int]  # of each sample; they add up to N
+
+
+def fill_bins(rows: list[Row], capacity: int, ranks: int) -> list[list[Row]]:
+    """Evenly filled bins, equally many for each rank. Only a row that is larger than a bin overfills one."""
+    count = ranks * math.ceil(sum(min(capacity, row.tokens) for row in rows) / capacity / ranks)
+    while True:
+        bins: list[list[Row]] = [[] for _ in range(count)]
+        loads = [(0, index) for index in range(count)]  # a heap
+        for row in sorted(rows, key=lambda row: -row.tokens):  # the longest first, each into the emptiest bin
+            load, emptiest = loads[0]
+            bins[emptiest].append(row)
+            heapq.heapreplace(loads, (load + row.tokens, emptiest))
+        if all(load <= capacity or len(bins[index]) == 1 for load, index in loads):
+            return bins
+        count += ranks * max(1, count // ranks // 10)
+
+
+def pack(rows: list[Row], device: torch.device) -> Packed:
+    filler = [Sample([0, 0], [False, True])] * 2  # a pair, so that it serves every loss
+    samples = [sample for row in rows for sample in row.samples] or filler
+    inputs = np.concatenate([sample.ids[:-1] for sample in samples])
+    following = np.concatenate([sample.ids[1:] for sample in samples])
+    positions = np.flatnonzero(np.concatenate([sample.trained[1:] for sample in samples]))
+    return Packed(
+        rows,
+        tokens=on_device(inputs[None], device),
+        lengths=[len(sample.ids) - 1 for sample in samples],
+        answer_positions=on_device(positions, device),
+        targets=on_device(following[positions], device),
+        answer_lengths=[sum(sample.trained) for sample in samples],
     )
 
 
-def lasting_base(settings: Finetune) -> folders.Found:
-    """A checkpoint gets pruned, and an adapter is nothing without its base. So the run keeps a copy of one."""
-    copy = Path(settings.out_dir, f"base-{digest(settings.base)[:8]}")
-    if copy.exists():
-        return folders.find(str(copy))
-    found = folders.find(settings.base, settings.adapter_base)
-    if found.folder.resolve().is_relative_to(Path(settings.out_dir).resolve()):
-        raise UserError(f"--base is inside --out_dir {settings.out_dir}. Give the new run a new folder.")
-    if found.adapter or not runs.is_checkpoint(found.folder) or settings.preview or settings.dry_run:
-        return found
-    with new_folder(copy) as folder:
-        models.save(folder, found.shape, models.read_weights(found), found.tokenizer(), "float32")
-        write_json(folder / runs.RECORD, found.record)
-    return folders.find(str(copy))
+# The objectives. To add one, write a subclass with its own `loss`, and name it in OBJECTIVES.
 
 
-def finetune(settings: Finetune, world: World, point: Path | None) -> None:
-    """From `point` on, if the run has saved before."""
-    found = world.from_first(lambda: lasting_base(settings))
-    resumed = runs.read_record(point) if point else {}
-    if "stage" not in resumed:
-        tokenizer = found.tokenizer()
-    else:  # a run keeps the template that it began with, and its way with personal data
-        tokenizer = tokenizing.load(point or "")
-        if settings.mask_personal is None:
-            settings.mask_personal = resumed["identity"]["mask_personal"]
-    rows = tuning.read_rows(settings, tokenizer, min(settings.seq_len, found.shape.max_len), new_run=not point)
-    if found.shape.max_len < settings.seq_len:
-        world.say(f"the model's context is {found.shape.max_len}, so that is the longest row")
-    world.say(printable(rows.notes))
+class SFT(Task):
+    """Cross-entropy on the answers. The other objectives take their epochs and packing from here."""
+
+    default_lr = {"adapter": 1e-3, "full": 5e-5}
+    needs_pairs = False
+
+    def __init__(
+        self, model: Decoder, tokenizer: Tokenizer, rows: Rows, record: TuneRecord, settings: Finetune, world: World
+    ):
+        self.epochs = epochs.Epochs(record.epoch_rows, settings.batch_size, settings.epochs, record.place)
+        super().__init__(model, tokenizer, record, self.epochs.steps)
+        self.rows = rows
+        self.settings = settings
+        self.world = world
+        self.objective = record.objective
+        self.epoch_order = lru_cache(1)(lambda epoch: rows.epoch(epoch, settings.seed))
+        self.start_step = self.epochs.start_step
+        self.eval_steps = self.save_steps = self.epochs.ends
+        self.keep_best = True
+
+    def prepare(self) -> None:
+        """Runs once before training, while the model is still the one that the run began with."""
+
+    def rows_at(self, step: int) -> list[Row]:
+        epoch, first, end = self.epochs.span(step)
+        return self.epoch_order(epoch)[first:end]
+
+    def micro_batches(self, rows: list[Row]) -> list[Packed]:
+        """This rank's. A pair stays together; the samples of a chat need not."""
+        if not self.needs_pairs:
+            rows = [replace(row, samples=[sample]) for row in rows for sample in row.samples]
+        bins = fill_bins(rows, self.settings.micro_tokens or estimate.MICRO_TOKENS, self.world.size)
+        return [pack(members, self.world.device) for members in bins[self.world.rank :: self.world.size]]
+
+    def batch(self, step: int) -> Batch:
+        rows = self.rows_at(step)
+        tokens = sum(row.tokens for row in rows)
+        answer_tokens = sum(row.answer_tokens for row in rows)
+        flops = estimate.tuning_flops(self.model.shape, self.settings.method, tokens, answer_tokens)
+        units = len(rows) if self.needs_pairs else answer_tokens
+        return Batch(step, self.micro_batches(rows), units, tokens, flops, phase=self.objective)
+
+    def answer_states(self, packed: Packed) -> Tensor:
+        """[N, D]. The head runs on these alone."""
+        return self.model.hidden_states(packed.tokens, lengths=packed.lengths)[0, packed.answer_positions]
+
+    def report(self, packed: Packed, losses: Tensor) -> Tensor:
+        """The summed loss and the number of its units, for the log."""
+        totals = torch.stack([losses.sum(), losses.new_full((), len(losses))])[None]
+        return totals if packed.rows else torch.zeros_like(totals)
+
+    def weighted_loss(self, packed: Packed, hidden: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of weights [N] * cross-entropy, and each cross-entropy [N].
+
+        Any loss that is a function of the tokens' log-probabilities has the gradient of such a sum: give it the
+        loss's derivative by each token's cross-entropy as weights, as DPO does. Whole logits are then never held.
+        """
+        return self.model.loss(hidden, packed.targets, weights if packed.rows else torch.zeros_like(weights))
+
+    def loss(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        weights = torch.ones_like(packed.targets, dtype=torch.float32)
+        objective, losses = self.weighted_loss(packed, self.answer_states(packed), weights)
+        return objective, self.report(packed, losses)
+
+    def validate(self) -> dict[str, Any]:
+        if not self.rows.val:
+            return {}
+        total = torch.zeros(1, 2, device=self.world.device)
+        for packed in self.micro_batches(self.rows.val):
+            total += self.report(packed, self.model.token_losses(self.answer_states(packed), packed.targets))
+        loss, tokens = self.world.sum(total)[0].tolist()
+        return {"val_loss": loss / tokens}
+
+    def describe_batch(self, step: int) -> list[str]:
+        return [row.location for row in self.rows_at(step)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return chat.prompt_ids(self.tokenizer, [{"role": "user", "content": text}])
+
+
+class DPO(SFT):
+    """-log sigmoid(beta * (log-ratio - the starting model's log-ratio)), of the chosen answer over the rejected."""
+
+    default_lr = {"adapter": 5e-5, "full": 2e-6}
+    needs_pairs = True
+
+    def log_ratios(self, packed: Packed, hidden: Tensor) -> Tensor:
+        """[pairs] of log p(chosen) - log p(rejected), with no gradient."""
+        losses = self.model.token_losses(hidden, packed.targets)
+        by_sample = torch.stack([part.sum() for part in losses.split(packed.answer_lengths)])
+        return by_sample[1::2] - by_sample[::2]
+
+    def score_pairs(self, rows: list[Row]) -> Tensor:
+        """The log-ratio of each, on every rank."""
+        ratios = torch.zeros(len(rows), device=self.world.device)
+        place = {id(row): index for index, row in enumerate(rows)}
+        hide_bar = True if self.world.rank else None
+        for packed in tqdm(self.micro_batches(rows), "scoring pairs", leave=False, disable=hide_bar):
+            own = self.log_ratios(packed, self.answer_states(packed))
+            ratios[[place[id(row)] for row in packed.rows]] = own[: len(packed.rows)]
+        return self.world.sum(ratios)
+
+    def prepare(self) -> None:
+        """The reference model is needed only for one number a pair, so no second model is held."""
+        rows = self.rows.train + self.rows.val
+
+        def score() -> list[float]:
+            with evaluating(self.model):
+                return self.score_pairs(rows).tolist()
+
+        ratios = tuning_setup.cached_references(score, self.record, self.world)
+        for row, ratio in zip(rows, ratios, strict=True):
+            row.reference = ratio
+
+    def loss(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        beta, hidden = self.settings.dpo_beta, self.answer_states(packed)
+        references = np.array([row.reference for row in packed.rows] or [0.0], np.float32)
+        margins = beta * (self.log_ratios(packed, hidden) - on_device(references, hidden.device))  # [pairs]
+        losses = -F.logsigmoid(margins)
+        # The derivative by the chosen answer's cross-entropy. By the rejected one's, it has the other sign.
+        slopes = beta * torch.sigmoid(-margins)
+        by_sample = torch.stack([slopes, -slopes], 1).flatten()
+        weights = torch.cat([slope.expand(n) for slope, n in zip(by_sample, packed.answer_lengths, strict=True)])
+        objective, _ = self.weighted_loss(packed, hidden, weights)
+        return objective, self.report(packed, losses)
+
+    def validate(self) -> dict[str, Any]:
+        if not self.rows.val:
+            return {}
+        references = torch.tensor([row.reference for row in self.rows.val])
+        margins = self.settings.dpo_beta * (self.score_pairs(self.rows.val).cpu() - references)
+        return {"val_loss": -F.logsigmoid(margins).mean().item(), "val_accuracy": (margins > 0).float().mean().item()}
+
+
+OBJECTIVES: dict[str, type[SFT]] = {"sft": SFT, "dpo": DPO}  # --objective takes the names
+
+
+# The command
+
+
+def choose_objective(settings: Finetune, rows: Rows) -> str:
+    name = settings.objective or ("dpo" if rows.pairs else "sft")
+    if name not in OBJECTIVES:
+        raise UserError(f"--objective must be one of {', '.join(OBJECTIVES)}, not {name!r}.")
+    if OBJECTIVES[name].needs_pairs != rows.pairs:
+        raise UserError(f"--objective {name} needs {'plain chats' if rows.pairs else 'preference pairs'} in --data.")
+    return name
+
+
+def pilot(task: SFT, rates: Rates) -> str:
+    """Trains a few micro-batches and keeps nothing. The first is the fullest there can be, for the peak memory."""
+    settings, world = task.settings, task.world
+    optimizer = Optimizer(task.trained, settings, rates, task.model.dtype)
+    longest = sorted(task.rows.train, key=lambda row: -row.tokens)[: settings.batch_size]
+    fullest = max(task.micro_batches(longest), key=lambda packed: sum(packed.lengths))
+    usual = [packed for step in range(1, 4) for packed in task.batch(step).micro_batches][:3]
+    ends = []
+    for packed in [fullest, *usual]:
+        batch = replace(task.batch(1), micro_batches=[packed])
+        train.train_step(task, batch, optimizer, 0.0, Progress(), world, check_stop=lambda: None)
+        ends.append(time.perf_counter())
+    speed = world.size * sum(sum(packed.lengths) for packed in usual) / (ends[-1] - ends[0])
+    return estimate.tuning_budget(speed, task.rows, task.steps, settings, world.device)
+
+
+def finetune(settings: Finetune, world: World, resume_from: Path | None) -> None:
+    base = world.run_on_rank0(lambda: tuning_setup.lasting_base(settings))
+    resumed = tuning_setup.resumed_record(resume_from)
+    settings = tuning_setup.with_defaults(settings, base, resumed, world)
+    tokenizer = tuning_setup.tokenizer_for(base, resume_from)
+    if base.shape.max_len < settings.seq_len:
+        world.print0(f"the model's context is {base.shape.max_len}, so that is the longest row")
+    rows = read_rows(settings, tokenizer, min(settings.seq_len, base.shape.max_len), new_run=not resumed)
+    world.print0(printable(rows.notes))
     if settings.preview:
         for row in rows.train[: settings.preview]:
-            world.say("\n".join([f"\n--- {row.origin}", *(printable(chat.marked(tokenizer, s)) for s in row.samples)]))
+            marked = [printable(chat.marked(tokenizer, sample)) for sample in row.samples]
+            world.print0("\n".join([f"\n--- {row.location}", *marked]))
         return
 
-    method = settings.method or (found.method if found.adapter else "lora")
-    stage, kind = "dpo" if rows.pairs else "sft", "full" if method == "full" else "adapter"
-    settings = replace(settings, method=method, lr=settings.lr or RATES[stage][kind])  # type: ignore[arg-type]
-    settings.embedding_scale = settings.embedding_scale or found.embedding_scale
-    settings = fitted(settings, found.shape, world)
-    adapter = adapter_for(found, tokenizer, rows, settings) if kind == "adapter" else None
-    if adapter and "stage" in resumed and settings.train_chat_tokens == resumed["identity"]["train_chat_tokens"]:
-        adapter.rows = resumed["identity"]["model"].get("rows", {})
-    model = build(found, adapter, settings, world)
-    epoch_rows = len(rows.epoch(0, settings.seed))
-    place = tuning.place_of(resumed, epoch_rows, settings.batch_size) if "stage" in resumed else None
-    task = tuning.task_of(model, tokenizer, rows, settings, world, place)
+    objective = choose_objective(settings, rows)
+    is_full = settings.method == "full"
+    lr = OBJECTIVES[objective].default_lr["full" if is_full else "adapter"]
+    rates = Rates(lr, base.embedding_scale, beta1=0.9, beta2=0.95, momentum=0.95, decay=0.0).overridden_by(settings)
+    adapter = None if is_full else tuning_setup.plan_adapter(base, tokenizer, rows, settings, resumed)
+    record = tuning_setup.tune_record(settings, rates, objective, base, adapter, rows, resumed, world)
+    if is_finished(resume_from, record.identity, settings, world):
+        return
+
+    model = build_model(base, adapter, settings, world)
+    task = OBJECTIVES[objective](model, tokenizer, rows, record, settings, world)
     task.adapter = adapter
-    count = sum(parameter.numel() for parameter in task.trained.values())
-    world.say(
-        f"{stage} with {method}: {count:,} trained parameters on {found.shape.parameters:,}, {task.steps:,} steps, "
-        f"{world.size} x {world.device.type}, {str(model.dtype).removeprefix('torch.')}"
+    trained = sum(parameter.numel() for parameter in task.trained.values())
+    world.print0(
+        f"{objective} with {settings.method}: {trained:,} trained parameters on {base.shape.parameters:,}, "
+        f"{task.steps:,} steps, {world.size} x {world.device.type}, {record.identity['dtype']}"
     )
-    if model.recompute:
-        world.say("with activation checkpointing, which saves memory and takes about a third longer")
+    if model.activation_checkpointing:
+        world.print0("with activation checkpointing, which saves memory and takes about a third longer")
     if settings.dry_run:
-        world.say(pilot(task, rows, settings, world))
+        world.print0(pilot(task, rates))
         return
-
-    base = world.from_first(lambda: (found.base or found).fingerprint)
-    identity = config.values_of(settings, Tuning, Optimization) | {
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "model": {"method": method, "base": base}
-        | (asdict(adapter) | {"base": base, "dropout": None} if adapter else {}),
-        "start": world.from_first(lambda: found.fingerprint) if found.adapter else base,
-        "data": digest([[vars(sample) for sample in row.samples] for row in rows.train + rows.val])[:16],
-    }
-    task.record |= {
-        "identity": identity,
-        "settings": asdict(settings)
-        | {"data": [name if "://" in name else os.path.abspath(name) for name in settings.data]},
-        "stage": {"kind": stage, "rows": len(rows.train), "epoch_rows": epoch_rows, "validation_rows": len(rows.val)},
-        "files": world.from_first(lambda: conversations.fingerprint(settings.data)),
-        "parent": found.lineage(),
-    }
-    if train.is_finished(point, identity, settings, world):
-        return
-    if rows.pairs:
-        key = digest([identity[key] for key in ("start", "data", "dtype", "method")])
-        add_references(task, rows, key, settings, world)
-    train.fit(task, settings, world, point)
+    task.prepare()
+    train.fit(task, settings, rates, world, resume_from)
 
 
 def main() -> None:
     settings = config.parse(Finetune, __doc__)
-    with parallel.joined(settings.device) as world, train.memory_advice(settings):
+    train.check_schedule(settings)
+    with parallel.joined(settings.device) as world, memory_advice(settings):
         writes = not (settings.preview or settings.dry_run)
-        with train.opened_run(settings, world) if writes else nullcontext() as point:
+        with opened_run(settings, world) if writes else nullcontext() as point:
             finetune(settings, world, point)
 
 

@@ -3,428 +3,501 @@
 python prepare.py [CONFIG] [--input PATH ...] [--data DIR] [--tokenizer FILE] [--workers N]
                   [--dry_run] [--preview] [--overwrite]
 
-Each finished piece of work is a file in a scratch folder. So the same command resumes after a kill, and under
-torchrun, machines with a shared disk split the work.
+The same command resumes after a kill. Under torchrun, machines with a shared disk split the work.
 """
 
+import hashlib
 import json
-import os
 import random
-import shutil
-import tempfile
+import re
+import zlib
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-import cleaning
 import config
-import contamination
-import dedup
-import filters
-import privacy
-import recipe as recipes
-import report
-import selection
-import shards
-import sources
-import tokenizer as tokenizing
-from config.settings import Corpus, Prepare
-from documents import Document, Input, Raw
-from errors import UserError, plain_errors, suggestion
-from files import beside, digest, flush, locked, publish, read_json, sha256, write_json, write_text
-from jobs import BATCH_CHARS, chunks_of, fetch, refine_jobs, store
-from markup import table
-from mixing import shares
-from report import Tally
-from selection import DROPPED_EXACT, TRAIN, VAL, Batch
-from support import pages
-from support.kinds import kind_of, natural_languages
-from support.ownership import check_file
-from workers import Workers, ranks
+from config.settings import CorpusConfig, Prepare
+from support import cleaning, contamination, pages, paragraphs, privacy, shards
+from support.documents import Document, Raw
+from support.errors import plain_errors
+from support.jobs import Batch, SplitDocument, documents_in_batch, store
+from support.kinds import classify_text
+from support.language import BROKEN, HAN, LETTER, OTHER, SPACE, STOP, Measured, main_language, measure
+from support.ngrams import BASE, first_copies, ngram_hashes, text_hash
+from support.pipeline import opened_pipeline
+from support.report import Tally
+from support.workers import Workers
+from tokenizer import BulkEncoder, Tokenizer, draw, load_tokenizer, sampling_rates, train_bpe
 
-ASSEMBLED_AT_ONCE = 1000  # batches, or about a gigabyte, whose scratch files are then given up
-STAGES = "html too_short language personal_data exact_duplicate near_duplicate repeated_paragraph".split()
+# Quality rules. A rule returns True to drop a text. To add one, write it here, and name it in PROSE_RULES or
+# CODE_RULES below: --skip and the report then know it.
+#
+# `text.whole` is the text, `text.lines` its lines that are not blank, and `text.sample` a few thousand characters of
+# it. `text.counts` has the sample's characters by class; `counts[LETTER:STOP]` are the letters of all scripts.
 
-Work = tuple[str, list[Document]]  # file:line, and the parts of that document; they are kept or held out together
+GENERATED = re.compile(r"code generated .*do not edit|auto(?:matically )?-?generated|@generated", re.I)
+RULER = re.compile(r"[-=_*#+|~^:─━═│┃ \t]{4,}")
 
 
-def works_in(file: Path) -> list[Work]:
-    return fetch(file, 1)
+def too_short(text: Measured, settings: CorpusConfig) -> bool:
+    return len(text.whole[: settings.min_bytes].encode()) < settings.min_bytes
 
 
-# 1. Each document by itself
+def garbled(text: Measured, settings: CorpusConfig) -> bool:
+    return text.counts[BROKEN] > 0.01 * len(text.sample)
 
 
-def refine(raw: Raw, settings: Corpus, tally: Tally) -> list[Document]:
-    """The stages that need no other document: cleaning, language, quality rules and personal data."""
-    origin, declared_kind, document = raw
-    note = partial(tally.edit, document.source, origin)
+def mostly_symbols(text: Measured, settings: CorpusConfig) -> bool:
+    letters = sum(text.counts[LETTER:STOP])
+    symbols = text.counts[OTHER] + text.counts[STOP]
+    if symbols <= letters:
+        return False
+    drawn = sum(len(run) - run.count(" ") for run in RULER.findall(text.sample))  # table borders are layout
+    return not letters or symbols - drawn > letters
+
+
+def no_punctuation(text: Measured, settings: CorpusConfig) -> bool:
+    """Keyword lists. Verse and recipes may lack stops too, but they break their lines."""
+    breaks = text.counts[STOP] + text.sample.count("\n")
+    return len(text.sample) > 300 and breaks < len(text.sample) / 400
+
+
+def is_verse(text: Measured) -> bool:
+    has_stops = text.counts[STOP] >= text.sample.count("\n") / 2
+    has_metre = text.counts[HAN] > 0 and len(set(map(len, text.lines[1:]))) <= 2
+    return has_stops or has_metre
+
+
+def short_lines(text: Measured, settings: CorpusConfig) -> bool:
+    """Menus and tag clouds."""
+    return len(text.lines) >= 10 and len(text.whole.encode()) < 14 * len(text.lines) and not is_verse(text)
+
+
+def repeated_lines(text: Measured, settings: CorpusConfig) -> bool:
+    return sum(map(len, set(text.lines))) < 0.6 * sum(map(len, text.lines))
+
+
+def repeated_runs(text: Measured, settings: CorpusConfig) -> bool:
+    """Spam that repeats within a line compresses far better than any language."""
+
+    def compresses(sample: str) -> bool:
+        data = sample.encode()
+        return len(data) > 150 and len(zlib.compress(data, 1, -12)) < 25 + 0.1 * len(data)
+
+    return compresses(text.sample) and compresses(RULER.sub(" ", text.sample))
+
+
+def blocklisted(text: Measured, settings: CorpusConfig) -> bool:
+    return bool(settings.blocklist and cleaning.blocklist_pattern(settings.blocklist).search(text.whole.lower()))
+
+
+def high_perplexity(text: Measured, settings: CorpusConfig) -> bool:
+    if not settings.perplexity_model or not text.sample:
+        return False
+    from support.scoring import perplexity_under  # here, to keep torch out of other runs
+
+    return perplexity_under(settings.perplexity_model, text.sample) > settings.max_perplexity
+
+
+def code_too_large(text: Measured, settings: CorpusConfig) -> bool:
+    """Code is never split, as a part would not parse; past this size it is data."""
+    return len(text.whole) > 1_000_000
+
+
+def code_long_lines(text: Measured, settings: CorpusConfig) -> bool:
+    """Minified files and embedded data."""
+    lengths = list(map(len, text.lines))
+    return sum(length for length in lengths if length > 500) > 0.2 * sum(lengths)
+
+
+def code_few_letters(text: Measured, settings: CorpusConfig) -> bool:
+    return sum(text.counts[LETTER:STOP]) < 0.3 * (len(text.sample) - text.counts[SPACE])
+
+
+def code_generated(text: Measured, settings: CorpusConfig) -> bool:
+    return bool(GENERATED.search(text.whole, 0, 400))
+
+
+PROSE_RULES = [
+    garbled,
+    mostly_symbols,
+    no_punctuation,
+    short_lines,
+    repeated_lines,
+    repeated_runs,
+    blocklisted,
+    high_perplexity,
+]
+CODE_RULES = [code_too_large, code_generated, code_long_lines, code_few_letters, garbled, blocklisted]
+
+
+def apply_rules(text: str, is_code: bool, settings: CorpusConfig, declared_language: str = "") -> tuple[str, str]:
+    """The language ("code" for code), and the name of the rule that drops the text, if one does."""
+    measured = measure(text, is_code)
+    if not is_code and not measured.lines and text.strip():  # nothing but fenced code
+        is_code = True
+        measured = measure(text, is_code)
+    if is_code:
+        lang, score = "code", 1.0
+    elif declared_language:
+        lang, score = declared_language, float(declared_language in settings.languages)
+    else:
+        lang, score = main_language(measured, settings.languages)
+
+    if not text or ("too_short" not in settings.skip and too_short(measured, settings)):
+        return lang, "too_short"
+    if "language" not in settings.skip and score < settings.min_language_score:
+        return lang, "language"
+    for rule in CODE_RULES if is_code else PROSE_RULES:
+        if rule.__name__ not in settings.skip and rule(measured, settings):
+            return lang, rule.__name__
+    return lang, ""
+
+
+# Stage 1: each document by itself
+
+# What stays in memory of each document, while its text, signature and paragraph hashes wait on disk.
+SUMMARY = np.dtype([("hash", "u8"), ("bytes", "i8"), ("paragraphs", "i4")])
+
+
+def refine(raw: Raw, settings: CorpusConfig, tally: Tally) -> list[Document]:
+    """Extraction, cleaning, the rules, and masking of personal data. Returns the parts that are kept."""
+    location, declared_kind, document = raw
+    note_edit = partial(tally.edit, document.source, location)
     text = document.text.removeprefix("\ufeff")
-    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-    kind, skip = kind_of(text, declared_kind, document.lang), settings.skip
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+
+    kind, skip = classify_text(text, declared_kind, document.lang), settings.skip
     if kind == "html" and "html" not in skip:
         if pages.is_too_complex(text):
             tally.read(document, [document.text])
-            tally.drop("html_too_complex", replace(document, lang=""), origin)
+            tally.drop("html_too_complex", replace(document, lang=""), location)
             return []
         text, kind = pages.main_text(text), "prose"
         skip = [*skip, "entities"]  # any that are left were meant to be seen
-    code = kind != "prose"
-    parts = [text] if code else list(cleaning.split_long(cleaning.clean_prose(text, skip, note), settings.max_chars))
+    if kind == "prose":
+        parts = list(cleaning.split_long(cleaning.clean_prose(text, skip, note_edit), settings.max_chars))
+    else:  # code is neither cleaned nor split
+        parts = [text]
     tally.read(document, parts)
+
     kept = []
-    stand_ins: dict[str, int] = {}
-    for text in parts:
-        lang, rule = filters.judge(text, code, settings, document.lang)
+    stand_ins: dict[str, int] = {}  # a value gets the same one in every part
+    for part in parts:
+        lang, rule = apply_rules(part, kind != "prose", settings, document.lang)
         if rule:
-            tally.drop(rule, replace(document, text=text, lang=lang), origin)
+            tally.drop(rule, replace(document, text=part, lang=lang), location)
             continue
         if "personal_data" not in skip:
-            text = privacy.mask(text, lang == "code", settings.allow_personal, seen=stand_ins, note=note)
-        kept.append(Document(text, document.source, lang, document.url_hash))
+            part = privacy.mask(part, lang == "code", settings.allow_personal, seen=stand_ins, note=note_edit)
+        kept.append(replace(document, text=part, lang=lang))
     return kept
 
 
-def decontaminate(works: list[Work], settings: Corpus, tally: Tally) -> list[Work]:
+def decontaminate(documents: list[SplitDocument], settings: CorpusConfig, tally: Tally) -> None:
+    """Takes out the parts that hold an evaluation item."""
     index = contamination.load_index(tuple(settings.decontaminate))
-    parts = [(origin, part) for origin, parts in works for part in parts]
-    dropped = set()
+    parts = [(document, part) for document in documents for part in document.parts]
     for row, items in contamination.overlaps(index, [part.text for _, part in parts]).items():
-        origin, part = parts[row]
-        tally.drop("contaminated", part, origin)
+        document, part = parts[row]
+        document.parts.remove(part)
+        tally.drop("contaminated", part, document.location)
         tally.found.update(index.names[item] for item in items)
-        dropped.add(id(part))
-    return [(origin, [part for part in parts if id(part) not in dropped]) for origin, parts in works]
 
 
-def removable_paragraphs(part: Document) -> list[tuple[int, int]]:
-    return [] if part.lang == "code" else dedup.paragraphs(part.text)
+def edge_paragraphs(part: Document) -> list[tuple[int, int]]:
+    """Those that may be boilerplate."""
+    return [] if part.lang == "code" else paragraphs.edge_paragraphs(part.text)
 
 
-def refine_batch(raws: list[Raw], file: Path, settings: Corpus) -> None:
+def refine_batch(raws: list[Raw], file: Path, settings: CorpusConfig) -> None:
     """Stores what deduplication needs, and after that the surviving text."""
     tally = Tally()
-    works = [(raw.origin, refine(raw, settings, tally)) for raw in raws]
-    works = decontaminate(works, settings, tally) if settings.decontaminate else works
-    works = [work for work in works if work[1]]
-    texts = ["\n\n".join(part.text for part in parts) for _, parts in works]
-    summary, paragraphs = np.zeros(len(works), selection.SUMMARY), []
-    for row, (text, (_, parts)) in enumerate(zip(texts, works, strict=True)):
-        hashes = [dedup.text_hash(part.text[a:b]) for part in parts for a, b in removable_paragraphs(part)]
-        summary[row] = dedup.text_hash(text), len(text.encode()), len(hashes)
-        paragraphs += hashes
-    store(file, (summary, dedup.signatures(texts), np.array(paragraphs, np.uint64), tally), works)
+    documents = [SplitDocument(raw.location, refine(raw, settings, tally)) for raw in raws]
+    if settings.decontaminate:
+        decontaminate(documents, settings, tally)
+    documents = [document for document in documents if document.parts]
+
+    texts = ["\n\n".join(part.text for part in document.parts) for document in documents]
+    summary = np.zeros(len(documents), SUMMARY)
+    paragraph_hashes = []
+    for row, (text, document) in enumerate(zip(texts, documents, strict=True)):
+        hashes = [text_hash(part.text[start:end]) for part in document.parts for start, end in edge_paragraphs(part)]
+        summary[row] = text_hash(text), len(text.encode()), len(hashes)
+        paragraph_hashes += hashes
+    store(file, (summary, minhash(texts), np.array(paragraph_hashes, np.uint64), tally), documents)
 
 
-# 2. The whole corpus
+# MinHash and LSH. Two signatures agree in about the share of their values that is the texts' Jaccard similarity.
+
+SHINGLE = 5  # words; a Chinese character counts as half of one
+SIGNATURE = 128
+EMPTY = np.iinfo(np.uint64).max
+PROBES = np.random.RandomState(0).rand(SIGNATURE, SIGNATURE).argsort(axis=1)  # RandomState never changes
+RELATED = 0.5  # documents this alike are both kept, but neither goes into validation
+ROWS_AT_ONCE = 8192
 
 
-def decide(chunks: list[list[Input]], scratch: Path, settings: Corpus) -> tuple[list[Batch], Tally]:
-    batches, summaries, tally, works, paragraphs = [], [], Tally(), 0, 0
-    with open(scratch / "signatures", "wb") as signature_file, open(scratch / "paragraphs", "wb") as paragraph_file:
-        for number, chunk in enumerate(chunks):
-            tally.add(fetch(scratch / f"{number}.chunk", 1))
-            for name in fetch(scratch / f"{number}.chunk"):
-                summary, signatures, hashes, counted = fetch(scratch / name)
-                signature_file.write(signatures.tobytes())
-                paragraph_file.write(hashes.tobytes())
-                batches.append(Batch(chunk[0].source, name, slice(works, works + len(summary)), paragraphs))
-                summaries.append(summary)
-                works, paragraphs = works + len(summary), paragraphs + len(hashes)
-                tally.add(counted)
-    if not works:
-        raise UserError(f"no document is left: {tally.reasons()}. Check --input, or switch a rule off with --skip.")
-    summary = np.concatenate(summaries)
-    del summaries
-    original = selection.decide(summary, batches, scratch, settings)
-
-    def origin_of(row: int) -> str:
-        batch = next(batch for batch in batches if row < batch.works.stop)
-        return works_in(scratch / batch.name)[row - batch.works.start][0]
-
-    sizes = np.bincount(original)
-    for row in (row for row in np.argsort(-sizes, kind="stable")[:10] if sizes[row] > 1):
-        tally.clusters.append((int(sizes[row]), list(map(origin_of, np.flatnonzero(original == row)[:3]))))
-    return batches, tally
+def shingles(texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Their hashes, and the text that each is from. A thousand texts at a time, which bounds the memory."""
+    for start in range(0, len(texts), 1000):
+        hashes, owners = ngram_hashes(texts[start : start + 1000], SHINGLE)
+        yield hashes, owners + start
 
 
-# 3. The tokenizer
+def common_shingles(texts: Sequence[str], most: int) -> np.ndarray:
+    """Those in more than `most` texts, judged from at most 20,000 of them."""
+    stride = 1 + len(texts) // 20_000
+    once_a_text = [np.zeros(0, np.uint64)]
+    for hashes, owners in shingles(texts[::stride]):
+        _, firsts = np.unique(hashes + owners.astype(np.uint64), return_index=True)
+        once_a_text.append(hashes[firsts])
+    values, counts = np.unique(np.concatenate(once_a_text), return_counts=True)
+    return values[counts * stride > most]
 
 
-def training_parts(batch: Batch, scratch: Path) -> Iterator[tuple[str, str]]:
-    for (_, parts), verdict in zip(works_in(scratch / batch.name), batch.fate, strict=True):
-        yield from ((f"{part.source}/{part.lang}", part.text) for part in parts if verdict == TRAIN)
+def minhash(texts: Sequence[str], ignored: np.ndarray | None = None) -> np.ndarray:
+    """[texts, 128]. One permutation does for 128: a shingle's hash picks a bin, and each bin keeps its least."""
+    bins = np.full((len(texts), SIGNATURE), EMPTY, np.uint64)
+    for hashes, owners in shingles(texts):
+        if ignored is not None:
+            kept = ~np.isin(hashes, ignored)
+            hashes, owners = hashes[kept], owners[kept]
+        np.minimum.at(bins.reshape(-1), owners * SIGNATURE + (hashes % SIGNATURE).astype(np.int64), hashes)
+    for row in np.flatnonzero((bins == EMPTY).all(axis=1)).tolist():  # too short for a shingle: equal only to itself
+        bins[row] = np.frombuffer(hashlib.shake_128(texts[row].encode()).digest(8 * SIGNATURE), np.uint64)
+
+    # Densification: an empty bin borrows from the first filled one in its own random order, the same for every text.
+    filled = bins.copy()
+    rows, columns = np.nonzero(bins == EMPTY)
+    for probe in PROBES.T:
+        if not len(rows):
+            break
+        borrowed = bins[rows, probe[columns]]
+        filled[rows, columns] = borrowed
+        rows, columns = rows[borrowed == EMPTY], columns[borrowed == EMPTY]
+    return (filled >> 8).astype(np.uint16)  # 16 bits agree by chance once in 65,536
 
 
-def stream_sizes(batch: Batch, scratch: Path) -> Counter[str]:
+@cache
+def banding(threshold: float) -> Any:
+    """datasketch chooses how many bands of how many values."""
+    from datasketch import MinHashLSH
+
+    return MinHashLSH(threshold, SIGNATURE, weights=(0.05, 0.95))  # a false candidate costs only its check
+
+
+def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE))
+
+
+def similar_pairs(signatures: np.ndarray, rows: np.ndarray, threshold: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields (later, earlier, similarity) for rows that are equal in an LSH band. `signatures` may be on disk."""
+    lsh = banding(threshold)
+    multipliers = np.cumprod(np.full(lsh.r, BASE, np.uint64))  # to hash a band into one key
+    for start, end in lsh.hashranges:
+        keys = np.concatenate([signatures[chunk, start:end] @ multipliers for chunk in in_chunks(rows)])
+        order = np.argsort(keys, kind="stable")  # a bucket is now a run of equal keys
+        keys, sorted_rows = keys[order], rows[order]
+        followers = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+        # Each is paired with its bucket's first and its neighbour, not with all: buckets can be huge.
+        for chunk in in_chunks(followers):
+            for partners in (np.searchsorted(keys, keys[chunk]), chunk - 1):
+                later, earlier = sorted_rows[chunk], sorted_rows[partners]
+                yield later, earlier, (signatures[later] == signatures[earlier]).mean(axis=1)
+
+
+def near_duplicates(signatures: np.ndarray, rows: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each signature: the kept row that it copies (itself if kept), and whether a kept one is RELATED to it.
+
+    A row goes only if it resembles one that stays, so a chain of small edits cannot remove unlike texts.
+    """
+    everyone = np.arange(len(signatures))
+    related = np.zeros(len(signatures), bool)
+    # Of each row's close partners, only the earliest and the latest are kept: all would be too many.
+    earliest = everyone.copy()
+    latest = np.full(len(signatures), -1)
+    for later, earlier, similarity in similar_pairs(signatures, rows, threshold):
+        close = similarity >= threshold
+        np.minimum.at(earliest, later[close], earlier[close])
+        np.maximum.at(latest, later[close], earlier[close])
+        alike = similarity >= min(RELATED, threshold)
+        related[later[alike]] = related[earlier[alike]] = True
+
+    original = everyone.copy()
+    for row in np.flatnonzero(latest >= 0):
+        for partner in (earliest[row], latest[row]):
+            keeper = original[partner]
+            if keeper == partner or (signatures[row] == signatures[keeper]).mean() >= threshold:
+                original[row] = keeper
+                break
+
+    suspects = np.flatnonzero(related & (original == everyone))
+    related[:] = False  # again, among those that are kept
+    for later, earlier, similarity in similar_pairs(signatures, suspects, threshold):
+        alike = similarity >= min(RELATED, threshold)
+        related[later[alike]] = related[earlier[alike]] = True
+    return original, related
+
+
+# Stage 2: the whole corpus
+
+EXACT_DUPLICATE, NEAR_DUPLICATE, TRAIN, VAL = range(4)
+
+
+def hold_out(rows: np.ndarray, summary: np.ndarray, related: np.ndarray, settings: CorpusConfig) -> np.ndarray:
+    """One source's validation documents. They are chosen by the hash of their text, whatever the order of files."""
+    if not settings.val_share:
+        return rows[:0]
+    total = int(summary["bytes"][rows].sum())
+    wanted = max(total * settings.val_share, min(settings.val_min_bytes, total / 20))
+    rows = rows[~related[rows]]
+    rows = rows[np.argsort(summary["hash"][rows])]
+    sizes = summary["bytes"][rows]
+    if len(rows) and sizes.min() > wanted:  # a few large documents: spare the smallest, if enough is left
+        return rows[[sizes.argmin()]] if sizes.min() <= total / 2 else rows[:0]
+    rows, sizes = rows[sizes <= wanted], sizes[sizes <= wanted]
+    bytes_before = np.cumsum(sizes) - sizes
+    return rows[bytes_before < wanted]
+
+
+def deduplicate_and_split(
+    summary: np.ndarray, batches: list[Batch], scratch: Path, settings: CorpusConfig
+) -> np.ndarray:
+    """Gives each batch its verdicts. Returns the document that each copies; of duplicates, the first is kept."""
+    everyone = np.arange(len(summary))
+    original = everyone if "exact_duplicate" in settings.skip else first_copies(summary["hash"])
+    verdicts = np.where(original == everyone, TRAIN, EXACT_DUPLICATE).astype(np.int8)
+
+    signatures = np.memmap(scratch / "signatures", np.uint16, "r").reshape(-1, SIGNATURE)
+    copied, related = near_duplicates(signatures, np.flatnonzero(verdicts == TRAIN), settings.dedup_threshold)
+    is_copy = copied != everyone
+    if "near_duplicate" in settings.skip:  # they all stay, but on the training side
+        related[is_copy] = related[copied[is_copy]] = True
+    else:
+        verdicts[is_copy] = NEAR_DUPLICATE
+        original = copied[original]
+
+    for _, group in groupby(batches, lambda batch: batch.source):
+        own = list(group)
+        rows = everyone[own[0].rows.start : own[-1].rows.stop]
+        verdicts[hold_out(rows[verdicts[rows] == TRAIN], summary, related, settings)] = VAL
+
+    counted = (verdicts >= TRAIN) & ("repeated_paragraph" not in settings.skip)
+    hashes = paragraphs.live_paragraphs(summary, counted, scratch)
+    paragraphs.mark_repeats(hashes, int(summary["paragraphs"].sum()), scratch / "repeats")
+    for batch in batches:
+        batch.verdicts = verdicts[batch.rows]
+        batch.paragraphs = summary["paragraphs"][batch.rows]
+    return original
+
+
+# Stage 3: the tokenizer, trained on a sample in the mix's proportions
+
+
+def training_texts(batch: Batch, scratch: Path) -> Iterator[tuple[str, str]]:
+    """With their streams."""
+    for document, verdict in zip(documents_in_batch(scratch / batch.name), batch.verdicts, strict=True):
+        if verdict == TRAIN:
+            yield from ((f"{part.source}/{part.lang}", part.text) for part in document.parts)
+
+
+def stream_bytes(batch: Batch, scratch: Path) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for stream, text in training_parts(batch, scratch):
+    for stream, text in training_texts(batch, scratch):
         sizes[stream] += len(text.encode())
     return sizes
 
 
 def draw_sample(batch: Batch, scratch: Path, rates: dict[str, float]) -> list[str]:
     rng = random.Random(batch.name)
-    drawn = (tokenizing.draw(text, rates.get(stream, 0), rng) for stream, text in training_parts(batch, scratch))
-    return list(chain.from_iterable(drawn))
+    return [piece for stream, text in training_texts(batch, scratch) for piece in draw(text, rates.get(stream, 0), rng)]
 
 
-def train_tokenizer(batches: list[Batch], scratch: Path, settings: Prepare, workers: Workers) -> tokenizing.Tokenizer:
-    sizes = sum(workers.map(stream_sizes, ((batch, scratch) for batch in batches)), Counter[str]())
-    rates = tokenizing.sampling_rates(sizes, settings.mix, settings.tokenizer_bytes)
+def load_or_train_tokenizer(batches: list[Batch], scratch: Path, settings: Prepare, workers: Workers) -> Tokenizer:
+    if settings.tokenizer:
+        return load_tokenizer(settings.tokenizer)
+    sizes = sum(workers.map(stream_bytes, ((batch, scratch) for batch in batches)), Counter[str]())
+    rates = sampling_rates(sizes, settings.mix, settings.tokenizer_bytes)
     sample = list(chain.from_iterable(workers.map(draw_sample, ((batch, scratch, rates) for batch in batches))))
     print(f"training the tokenizer on {sum(len(piece.encode()) for piece in sample) / 1e6:.1f} MB")
-    return tokenizing.train(sample, settings.vocab_size)
+    return train_bpe(sample, settings.vocab_size)
 
 
-def make_tokenizer(batches: list[Batch], scratch: Path, settings: Prepare, workers: Workers) -> None:
-    for name in ("clean", "train", "val"):
-        (scratch / "out" / name).mkdir(parents=True, exist_ok=True)
-    given = settings.tokenizer and tokenizing.load(settings.tokenizer)
-    (given or train_tokenizer(batches, scratch, settings, workers)).save(scratch / "out")
+# Stage 4: tokens
 
 
-# 4. Tokens and shards
-
-
-@lru_cache(1)
-def load_encoder(folder: Path) -> tokenizing.BulkEncoder:
-    return tokenizing.BulkEncoder(tokenizing.load(folder))
-
-
-def is_tokenized(file: Path) -> bool:
-    return file.with_suffix(".tokens").exists()
-
-
-def finish_batch(batch: Batch, scratch: Path, settings: Corpus) -> None:
-    """Carries out the decisions. Stores tokens by split and stream, and JSON lines by split."""
-    tally, kept, file = Tally(), [], scratch / batch.name
-    repeats = np.fromfile(scratch / "repeats", bool, batch.paragraphs.sum(), offset=batch.first_paragraph)
-    flags = np.split(repeats, np.cumsum(batch.paragraphs))
-    for (origin, parts), verdict, repeated in zip(works_in(file), batch.fate, flags, strict=False):
+def surviving_parts(
+    batch: Batch, scratch: Path, settings: CorpusConfig, tally: Tally
+) -> Iterator[tuple[str, Document]]:
+    """Carries out the verdicts, and trims boilerplate paragraphs. Yields each part with its split."""
+    flags = np.fromfile(scratch / "repeats", bool, batch.paragraphs.sum(), offset=batch.first_paragraph)
+    flags_by_document = np.split(flags, np.cumsum(batch.paragraphs)[:-1])
+    documents = documents_in_batch(scratch / batch.name)
+    for (location, parts), verdict, repeated in zip(documents, batch.verdicts, flags_by_document, strict=False):
         is_repeat = iter(repeated)
         for part in parts:
             if verdict < TRAIN:
-                tally.drop("exact_duplicate" if verdict == DROPPED_EXACT else "near_duplicate", part, origin)
+                tally.drop("exact_duplicate" if verdict == EXACT_DUPLICATE else "near_duplicate", part, location)
                 continue
-            spans = [span for span in removable_paragraphs(part) if next(is_repeat)] if repeated.any() else []
-            if spans and (text := dedup.trimmed(part.text, spans)) != part.text:
-                text = text if len(text.encode()) >= settings.min_bytes else ""
-                tally.shorten("repeated_paragraph", part, text, origin, part.text.replace(text, "", 1).strip())
+            spans = [span for span in edge_paragraphs(part) if next(is_repeat)] if repeated.any() else []
+            text = paragraphs.trimmed(part.text, spans) if spans else part.text
+            if text != part.text:
+                if len(text.encode()) < settings.min_bytes:
+                    text = ""
+                tally.shorten("repeated_paragraph", part, text, location, part.text.replace(text, "", 1).strip())
                 part.text = text
-            if part.text:
-                kept.append(("val" if verdict == VAL else "train", part))
-    encode = load_encoder(file.parent / "out")
-    end = np.array([encode.tokenizer.end_of_text], np.uint32)
+            if text:
+                yield "val" if verdict == VAL else "train", part
+
+
+@lru_cache(1)
+def load_encoder(folder: Path) -> BulkEncoder:
+    return BulkEncoder(load_tokenizer(folder))
+
+
+def tokenize_batch(batch: Batch, scratch: Path, settings: CorpusConfig) -> None:
+    """Stores tokens by split and stream, and JSON lines by split."""
+    tally, encode = Tally(), load_encoder(scratch / "out")
+    kept = list(surviving_parts(batch, scratch, settings, tally))
+    end_of_text = np.array([encode.tokenizer.end_of_text], np.uint32)
     tokens: dict[tuple[str, str], list[np.ndarray]] = {}
     lines: dict[str, list[str]] = {}
     for (split, part), ids in zip(kept, encode([part.text for _, part in kept]), strict=True):
-        tokens.setdefault((split, f"{part.source}/{part.lang}"), []).extend((ids, end))
+        tokens.setdefault((split, f"{part.source}/{part.lang}"), []).extend((ids, end_of_text))
         lines.setdefault(split, []).append(json.dumps(vars(part), ensure_ascii=False) + "\n")
         tally.keep(part, split, len(ids) + 1)
     arrays = {key: np.concatenate(parts).astype(shards.dtype_for(encode.tokenizer)) for key, parts in tokens.items()}
-    store(
-        file.with_suffix(".tokens"), (arrays, {split: "".join(rows).encode() for split, rows in lines.items()}, tally)
-    )
+    texts = {split: "".join(rows).encode() for split, rows in lines.items()}
+    file = scratch / batch.name
+    store(file.with_suffix(".tokens"), (arrays, texts, tally))
     file.unlink()
 
 
-def assemble(source: str, files: list[Path], scratch: Path, settings: Corpus) -> None:
-    """Joins one source's batches, in order, into its shards and clean files. The disk never holds it all twice."""
-    out, progress = scratch / "out", scratch / f"{source}.progress"
-    done, sizes, written, tally = 0, dict[str, int](), Counter[tuple[str, str]](), Tally()
-    if progress.exists():
-        done, sizes, written, tally = fetch(progress)
-
-    def outputs() -> dict[str, Path]:
-        return {path.relative_to(out).as_posix(): path for path in sorted(out.glob(f"*/{source}.*"))}
-
-    for name, path in outputs().items():  # a run that was killed here wrote past its last record
-        os.truncate(path, sizes.get(name, 0))
-    for start in range(done, len(files), ASSEMBLED_AT_ONCE):
-        group = files[start : start + ASSEMBLED_AT_ONCE]
-        for tokens, lines, counted in map(fetch, group):
-            for (split, stream), ids in tokens.items():
-                shards.append_tokens(out / split, stream, ids, written[split, stream], settings.shard_tokens)
-                written[split, stream] += len(ids)
-            for split, text in lines.items():
-                with open(out / "clean" / f"{source}{'.val' if split == 'val' else ''}.jsonl", "ab") as clean:
-                    clean.write(text)
-            tally.add(counted)
-        for name, path in outputs().items():
-            if path.stat().st_size != sizes.get(name):
-                flush(path)
-                sizes[name] = path.stat().st_size
-        store(progress, (start + len(group), sizes, written, tally))
-        for file in group:
-            file.with_suffix(".text").unlink(missing_ok=True)  # left by a kill just after it was tokenized
-            file.unlink()
-    listed = {key: shards.listing(out / key[0], key[1], count, settings.shard_tokens) for key, count in written.items()}
-    clean_hashes = {path.name: sha256(path) for path in outputs().values() if path.suffix == ".jsonl"}
-    store(scratch / f"{source}.source", (listed, clean_hashes, tally))
-
-
-def describe(names: list[str], tally: Tally, scratch: Path, settings: Prepare, recipe: dict[str, Any]) -> None:
-    out, tokenizer = scratch / "out", tokenizing.load(scratch / "out")
-    manifest: dict[str, Any] = {"format_version": shards.FORMAT_VERSION, "recipe": recipe}
-    manifest |= {"train": {}, "val": {}, "clean": {}}
-    for listed, clean_hashes, counted in (fetch(scratch / f"{source}.source") for source in names):
-        tally.add(counted)
-        manifest["clean"] |= clean_hashes
-        for (split, stream), files in sorted(listed.items()):
-            manifest[split][stream] = files
-    shards.name_shards(out, manifest)
-    manifest |= {"tokenizer": tokenizer.fingerprint, "dtype": shards.dtype_for(tokenizer)}
-    write_json(out / "manifest.json", manifest | {"contaminated_items": sorted(tally.found)})
-    summary, text = report.write(tally, settings, shards.streams_in(out, manifest, "train"))
-    write_text(out / "report.md", text)
-    print(summary)
-
-
-@dataclass
-class Job:
-    inputs: list[Input]
-    unread: sources.Unread
-    recipe: dict[str, Any]
-    scratch: Path
-
-
-def build(job: Job, settings: Prepare, world: Any) -> None:
-    """Runs every stage that is not done yet. The result is in scratch/out."""
-    inputs, scratch = job.inputs, job.scratch
-    chunks, decided, out = chunks_of(inputs, settings.preview), scratch / "decided", scratch / "out"
-    with Workers(settings.workers, world.per_node, small=sum(file.size for file in inputs) < BATCH_CHARS) as workers:
-
-        def run_all(function: Any, jobs: Any) -> None:
-            for _ in workers.map(function, jobs):
-                pass
-            world.any(False)  # waits for the other ranks
-
-        if not world.from_first(decided.exists):
-            run_all(refine_batch, refine_jobs(chunks, scratch, settings, world))
-            world.from_first(lambda: store(decided, decide(chunks, scratch, settings)))
-        batches, tally = fetch(decided)
-        tally.unread += job.unread
-
-        if not world.from_first((out / "tokenizer_config.json").exists):
-            world.from_first(lambda: make_tokenizer(batches, scratch, settings, workers))
-        files = {name: [scratch / b.name for b in group] for name, group in groupby(batches, lambda b: b.source)}
-        waiting = world.from_first(lambda: [name for name in files if not (scratch / f"{name}.source").exists()])
-        own = [batch for batch in batches[world.rank :: world.size] if batch.source in waiting]
-        own = [batch for batch in own if (scratch / batch.name).exists() and not is_tokenized(scratch / batch.name)]
-        progress = tqdm(own, desc="tokenizing", unit="batch", disable=bool(world.rank) or None)
-        run_all(finish_batch, ((batch, scratch, settings) for batch in progress))
-        tokens = {
-            name: [file.with_suffix(".tokens") for file in files[name]] for name in waiting[world.rank :: world.size]
-        }
-        run_all(assemble, ((name, own_files, scratch, settings) for name, own_files in tokens.items()))
-    world.from_first(lambda: describe(list(files), tally, scratch, settings, job.recipe))
-
-
-def check_settings(inputs: list[Input], settings: Prepare) -> None:
-    """Finds mistakes before the hours of work, not after."""
-    rules = [rule.__name__ for rule in (*filters.PROSE_RULES, *filters.CODE_RULES)]
-    stages, codes = (
-        list(dict.fromkeys([*STAGES, *cleaning.CLEANERS, *rules])),
-        sorted(set(natural_languages().values())),
-    )
-    for key, known in (("skip", stages), ("languages", codes)):
-        for name in set(getattr(settings, key)) - set(known):
-            raise UserError(f"{key} names {name}.{suggestion(name, known)} Known: {', '.join(known)}.")
-    languages = codes if "language" in settings.skip else settings.languages
-    possible = {f"{source}/{lang}": 1 for source in {file.source for file in inputs} for lang in [*languages, "code"]}
-    for mix in (settings.mix, settings.anneal_mix):
-        shares(mix, possible)
-
-
-def size_table(inputs: list[Input]) -> str:
-    missing, rows = set(sources.to_download(inputs)), []
-    for source, files in [
-        *((name, list(files)) for name, files in groupby(inputs, lambda f: f.source)),
-        ("all", inputs),
-    ]:
-        text = sum(map(sources.text_bytes, files))
-        sizes = sum(f.size for f in files), sum(f.size for f in files if f in missing), text, sources.PREPARED * text
-        rows.append([source, len(files), *(f"{size / 1e9:,.3f}" for size in sizes)])
-    return table(["source", "files", "GB", "to download", "text (est.)", "prepared (est.)"], rows)
-
-
-def scratch_for(folder: Path, recipe: dict[str, Any], overwrite: bool) -> Path:
-    """Each recipe has its own. Work for another may have taken hours, so it stays until the user says otherwise."""
-    scratch = beside(folder, "work") / digest(recipe)[:16]
-    for other in sorted(set(scratch.parent.glob("*")) - {scratch}):
-        if overwrite:
-            shutil.rmtree(other)
-            continue
-        known = (other / "recipe.json").exists()
-        changed = recipes.changes(read_json(other / "recipe.json"), recipe) if known else "onebee's version"
-        print(f"{other} holds unfinished work. What changed since: {changed}. Undo that to resume it, or delete it.")
-    if (scratch / "out").exists():
-        print(f"resuming from {scratch}")
-    else:
-        shutil.rmtree(scratch, ignore_errors=True)  # its result was published
-        (scratch / "out").mkdir(parents=True)
-        write_json(scratch / "recipe.json", recipe)
-    return scratch
-
-
-def preview_of(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}-preview.md")
-
-
-def start(settings: Prepare, folder: Path, stack: ExitStack) -> Job | None:
-    """On the first rank: what to do, unless there is nothing."""
-    temporary, unread = Path(stack.enter_context(tempfile.TemporaryDirectory())), sources.Unread()
-    inputs = sources.find(settings.input, settings.exclude, unread) if settings.input else sources.built_in(temporary)
-    sources.say_unread(unread)
-    check_settings(inputs, settings)
-    if settings.dry_run:
-        print(size_table(inputs))
-        return None
-    given = tokenizing.load(settings.tokenizer) if settings.tokenizer else None
-    if settings.preview:
-        check_file(preview_of(folder), [file.path for file in inputs])
-        return Job(inputs, unread, {}, temporary)
-    recipes.check_replaceable(folder, inputs, settings)
-    stack.enter_context(locked(beside(folder, "lock"), folder))
-    if sources.to_download(inputs):
-        print(size_table(inputs))
-    inputs = sources.download(inputs, folder)
-    recipe = recipes.of(inputs, given, settings)
-    if recipes.is_current(folder, recipe, settings.overwrite):
-        print(f"{report.plan_text(settings, shards.open_prepared(folder).train)}\n{settings.data} is up to date")
-        return None
-    return Job(inputs, unread, recipe, scratch_for(folder, recipe, settings.overwrite))
-
-
-def finish(job: Job, folder: Path, settings: Prepare) -> None:
-    if settings.preview:
-        write_text(preview_of(folder), (job.scratch / "out/report.md").read_text(encoding="utf-8"))
-        print(f"wrote {preview_of(folder)}")
-        return
-    recipes.check_replaceable(folder, job.inputs, settings)  # again: hours may have passed
-    publish(job.scratch / "out", folder)
-    shutil.rmtree(job.scratch)
-    with suppress(OSError):  # it may hold another recipe's work
-        job.scratch.parent.rmdir()
-    print(f"wrote {settings.data}; read {Path(settings.data, 'report.md')} before training")
+def skippable() -> list[str]:
+    stages = "html too_short language personal_data exact_duplicate near_duplicate repeated_paragraph".split()
+    rules = [rule.__name__ for rule in PROSE_RULES + CODE_RULES]
+    return list(dict.fromkeys([*stages, *cleaning.CLEANERS, *rules]))
 
 
 def main() -> None:
     settings = config.parse(Prepare, __doc__)
-    folder = Path(settings.data).resolve()
-    with ranks() as world, ExitStack() as stack:
-        if job := world.from_first(lambda: start(settings, folder, stack)):
-            build(job, settings, world)
-            world.from_first(lambda: finish(job, folder, settings))
+    with opened_pipeline(settings, skippable()) as pipeline:
+        if not pipeline:  # it is up to date, or a dry run
+            return
+        pipeline.refine(refine_batch)  # on all cores
+        pipeline.decide(deduplicate_and_split)  # on one
+        pipeline.make_tokenizer(load_or_train_tokenizer)
+        pipeline.tokenize(tokenize_batch)
+        pipeline.write_shards()
+        pipeline.report_and_publish()
 
 
 if __name__ == "__main__":

@@ -20,12 +20,14 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 import config
-import sources
 from config.settings import TokenizerCommand
-from documents import Input, read_documents, say_unused
-from errors import UserError, plain_errors
-from files import digest, read_json, write_json, write_text
-from mixing import shares
+from support import sources
+from support.documents import Input, read_documents, say_unused
+from support.errors import UserError, plain_errors
+from support.files import digest, read_json, write_json, write_text
+from support.language import identify_language
+from support.markup import table
+from support.mixing import shares
 from support.templates import PLAIN_CHATML, own_template
 
 END_OF_TEXT, PAD, TURN_START, TURN_END = "<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>"
@@ -170,7 +172,7 @@ class BulkEncoder:
         return arrays
 
 
-def load(name: str | Path) -> Tokenizer:
+def load_tokenizer(name: str | Path) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a Hub name."""
     path = Path(name)
     path = path if path.is_file() else sources.model_folder(str(name), weights=False) / "tokenizer.json"
@@ -216,7 +218,7 @@ def bounded(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE())  # no normalizer: any text must come back exactly
     split = pre_tokenizers.Split(tokenizers.Regex(SPLIT), behavior="isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -235,26 +237,26 @@ def train(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 
 def check(tokenizer: Tokenizer, documents: Iterable[tuple[str, str, str]]) -> None:
     totals: dict[str, np.ndarray] = {}
-    for origin, stream, text in documents:
+    for location, stream, text in documents:
         ids = tokenizer.encode(text)
         if tokenizer.decode(ids) != text:
-            raise UserError(f"{origin} does not come back exactly: this tokenizer changes or drops text.")
+            raise UserError(f"{location} does not come back exactly: this tokenizer changes or drops text.")
         row = totals.setdefault(stream.split("/")[1], np.zeros(4, np.int64))
         row += 1, len(ids), len(text), len(text.encode())
-    print(f"{'language':<10}{'documents':>10}{'tokens':>12}{'chars/token':>13}{'bytes/token':>13}")
-    for lang, (count, tokens, chars, size) in sorted(totals.items(), key=lambda item: -item[1][1]):
-        print(f"{lang:<10}{count:>10,}{tokens:>12,}{chars / tokens:>13.2f}{size / tokens:>13.2f}")
+    rows = []
+    for lang, row in sorted(totals.items(), key=lambda item: -item[1][1]):
+        count, tokens, chars, size = row.tolist()
+        rows.append([lang, count, tokens, f"{chars / tokens:.2f}", f"{size / tokens:.2f}"])
+    print(table(["language", "documents", "tokens", "chars/token", "bytes/token"], rows))
     print(f"round trip exact on all {sum(row[0] for row in totals.values()):,} documents")
 
 
 def labelled(inputs: list[Input], settings: TokenizerCommand, unused: set[str]) -> Iterator[tuple[str, str, str]]:
     """Yields (file and line, source/language, text), the text as it is in the file."""
-    from filters import label_of
-
     for file in inputs:
         for raw in read_documents(file, settings, unused=unused):
             if text := raw.document.text:
-                yield raw.origin, f"{file.source}/{label_of(raw)}", text
+                yield raw.location, f"{file.source}/{identify_language(raw)}", text
 
 
 def main() -> None:
@@ -262,7 +264,7 @@ def main() -> None:
     target, rng = Path(settings.tokenizer), random.Random(0)
     if settings.action == "train" and target.exists():
         raise UserError(f"{target} exists, and shards made with it need it. Name a new file.")
-    loaded = load(settings.tokenizer) if settings.action == "check" else None
+    loaded = load_tokenizer(settings.tokenizer) if settings.action == "check" else None
     with tempfile.TemporaryDirectory() as scratch:
         inputs = sources.find(settings.input) if settings.input else sources.built_in(Path(scratch))
         sizes, unused = Counter[str](), set[str]()
@@ -277,7 +279,7 @@ def main() -> None:
             check(loaded, (row for row in documents if rng.random() < rates.get(row[1], 0)))
             return
         sample = (piece for _, stream, text in documents for piece in draw(text, rates.get(stream, 0), rng))
-        tokenizer = train(sample, settings.vocab_size)
+        tokenizer = train_bpe(sample, settings.vocab_size)
     write_text(target, tokenizer.backend.to_str())
     print(f"wrote {target}: {tokenizer.size:,} tokens")
 

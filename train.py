@@ -1,403 +1,445 @@
-"""The one training loop, and pretraining on it. The same command run again resumes.
+"""Pretraining, and the one training loop. The same command run again resumes.
 
 python train.py CONFIG [--key value ...]
 torchrun --nproc_per_node=8 --max-restarts=3 train.py config/1b.py
 """
 
 import config
-from config.settings import Operation, Pretrain
+from config.settings import Pretrain
 
 if __name__ == "__main__":
     config.precheck(Pretrain, __doc__)
 
 import math
-import os
-import re
-import signal
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import adapters
-import checkpoint
-import folders
-import loss as losses
-import model as models
-import parallel
-import pretraining
-import runs
-from config.settings import Sampling
-from errors import UserError, plain_errors
-from files import new_folder, write_json
-from monitor import Monitor, is_spike
-from optim import Optimizer
-from parallel import World
-from schedules import rate_at
+from config.settings import DataConfig, TrainConfig
+from model import Decoder, has_varlen, initial_weights
+from support import estimate, parallel, shards
+from support.errors import UserError, plain_errors, suggestion
 from support.fp8 import use_fp8
-from support.generation import complete
-from task import Step, Task, read_ahead
+from support.markup import printable
+from support.model_files import read_weights
+from support.optim import Optimizer, Rates
+from support.parallel import World
+from support.phases import Cursor, Phase, check_epochs, make_phase, phase_at, rows_by_stream
+from support.records import PretrainRecord, Progress
+from support.run import StepResult, evaluating, is_finished, memory_advice, opened_run, running
+from support.shards import Stream
+from support.start import Start, find_start, open_data, planned_data, pretrain_record, saved_phases, shape_to_train
+from support.task import Batch, Task, on_device, read_ahead, split_rows
 
-FP16_START_SCALE, FP16_GROWTH_STEPS = 2.0**16, 1000
+# Rates and the schedule
 
-
-@dataclass
-class Progress:
-    step: int = 0
-    tokens: int = 0
-    rate: float = 0.0
-    loss_scale: float = 1.0
-    half: bool = False  # whether that scale is float16's
-    milestones: list[int] = field(default_factory=list)
-    validation: dict[str, Any] = field(default_factory=dict)
-
-
-class Stopped(Exception):
-    """Raised on all ranks together, between two micro-batches."""
-
-
-def gradients(task: Task, step: Step, scale: float, world: World, should_stop: Callable[[], bool]) -> Tensor:
-    """Forward and backward over one global batch. Returns this rank's part of the loss report."""
-    report = torch.zeros(len(task.sources), 2, device=world.device)
-    for index, micro_batch in enumerate(step.micro_batches):
-        if world.any(should_stop()):
-            raise Stopped
-        parallel.sync_gradients(task.model, last=index == len(step.micro_batches) - 1)
-        objective, reported = task.loss(micro_batch)
-        (objective * (scale * world.size / step.units)).backward()  # ranks average their gradients
-        report += reported
-    return report
+# The share of the peak rate, as progress from the warm-up to the decay goes from 0 to 1. --schedule takes the names.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "flat": lambda progress: 1.0,
+    "cosine": lambda progress: 0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2,
+}
 
 
-def update(
-    task: Task,
-    step: Step,
-    optimizer: Optimizer,
-    progress: Progress,
-    lr: float,
-    world: World,
-    should_stop: Callable[[], bool],
-) -> tuple[np.ndarray, float]:
-    """One optimizer step, unless it is not finite. Returns the loss report and the norm before clipping."""
-    usual_scale = progress.loss_scale
-    while True:
-        report = gradients(task, step, progress.loss_scale, world, should_stop)
-        grads = optimizer.gradients()
-        if not (sharded := parallel.is_sharded(task.model)):
-            parallel.average(grads, world)
-        copies = world.size / world.per_node if sharded else world.size  # how often the ranks hold each gradient
-        squares = parallel.squared_norm(grads) / copies
-        *flat, square = world.sum(torch.cat([report.flatten(), squares[None]])).tolist()  # the step's one sync
-        norm = math.sqrt(square) / progress.loss_scale if math.isfinite(sum(flat)) else math.nan
-        if not math.isfinite(square) and math.isfinite(sum(flat)) and progress.loss_scale > 1:
-            progress.loss_scale /= 2  # float16 overflowed: the same batch again, so none is lost
-            optimizer.zero_grad()
+def lr_multiplier(step: int, steps: int, settings: TrainConfig, decay: float, start: float = 0.0) -> float:
+    """At step 1..steps: a warm-up from `start`, then the schedule, and a linear decay over the last share `decay`."""
+    warmup_steps = round(settings.warmup * steps)
+    decay_steps = round(decay * steps)
+    if step < warmup_steps:
+        multiplier = start + (1 - start) * step / warmup_steps
+    else:
+        progress = (step - warmup_steps) / max(1, steps - decay_steps - warmup_steps)
+        multiplier = SCHEDULES[settings.schedule](min(1.0, progress))
+    return multiplier * min(1.0, (steps - step + 1) / (decay_steps + 1))  # the last step still moves
+
+
+def check_schedule(settings: TrainConfig) -> None:
+    if settings.schedule not in SCHEDULES:
+        hint = suggestion(settings.schedule, SCHEDULES)
+        raise UserError(f"--schedule must be one of {', '.join(SCHEDULES)}, not {settings.schedule!r}.{hint}")
+
+
+def default_rates(settings: Pretrain, width: int) -> Rates:
+    """For what the settings leave unset. docs/defaults.md gives the reasons."""
+    small_batch = settings.batch_tokens < 16_384
+    return Rates(
+        lr=float(f"{0.045 / math.sqrt(width):.2g}"),
+        embedding_scale=round(math.sqrt(width) / 2, 1),
+        beta1=0.8 if small_batch else 0.9,
+        beta2=0.99 if small_batch else 0.95,
+        momentum=0.9 if small_batch else 0.95,
+        decay=settings.anneal if settings.schedule == "cosine" else 0.6,  # a cosine has come down by itself
+    )
+
+
+# Which tokens each step reads: a pure function of the seed, the data, the phases and the step.
+#
+# A stream is one source's text in one language, memory-mapped. It is cut into lanes of at least 32 sequences. A round
+# takes one sequence from every lane, in a shuffled order, and the next round moves along. What has been read is then
+# a few numbers, a Cursor, whatever the sequence length. So a later phase with a longer context reads nothing twice.
+
+LANE_SEQUENCES = 32
+MOST_LANES = 2048  # long lanes leave room for a much longer context later
+
+
+def advance(cursor: Cursor, rows: int, seq_len: int, tokens: int) -> Cursor:
+    """The cursor `rows` sequences later, in a stream of `tokens`."""
+    seed, epoch, lanes, offset, used, last_len = cursor
+    if used and seq_len != last_len:  # a new length starts a new round
+        offset += last_len
+        used = 0
+    left_in_epoch = (tokens // lanes - offset) // seq_len * lanes - used if lanes else 0
+    if rows >= left_in_epoch:
+        lanes = min(MOST_LANES, max(1, tokens // (LANE_SEQUENCES * seq_len)))
+        rows_in_epoch = tokens // lanes // seq_len * lanes
+        whole_epochs, rows = divmod(rows - left_in_epoch, rows_in_epoch)
+        epoch += 1 + whole_epochs
+        offset = used = 0
+    rounds, used = divmod(used + rows, lanes)
+    return Cursor(seed, epoch, lanes, offset + rounds * seq_len, used, seq_len)
+
+
+@lru_cache(maxsize=1024)
+def lane_starts(seed: int, epoch: int, lanes: int, tokens: int) -> np.ndarray:
+    """In the order of reading. Each epoch shifts them, so its sequences are cut at other places."""
+    rng = np.random.RandomState([seed, epoch, tokens % 2**32])  # unlike Generator, frozen across numpy releases
+    shift = rng.randint(tokens, dtype=np.int64)
+    return shift + rng.permutation(lanes).astype(np.int64) * (tokens // lanes)
+
+
+def sample_rows(phase: Phase, step: int, streams: dict[str, Stream]) -> list[tuple[str, int]]:
+    """The stream and token position of each row in a step's global batch."""
+    before = rows_by_stream(phase, step - 1 - phase.start)
+    after = rows_by_stream(phase, step - phase.start)
+    rows = []
+    for name in before:
+        stream = streams[name]
+        for row in range(before[name], after[name]):
+            cursor = advance(phase.cursors[stream.id], row, phase.seq_len, stream.tokens)
+            lane_start = int(lane_starts(cursor.seed, cursor.epoch, cursor.lanes, stream.tokens)[cursor.used])
+            rows.append((name, (lane_start + cursor.offset) % stream.tokens))
+    return rows
+
+
+def load_rows(rows: list[tuple[str, int]], seq_len: int, streams: dict[str, Stream]) -> np.ndarray:
+    """[rows, seq_len + 1] from the memory maps: inputs and targets overlap in all but one token."""
+    return np.array([streams[name].read(position, seq_len + 1) for name, position in rows], np.int64)
+
+
+def validation_rows(stream: Stream, seq_len: int, most_tokens: int) -> list[np.ndarray]:
+    """Rows spread evenly over a validation stream. The last of a whole stream may be short."""
+    available = math.ceil((stream.tokens - 1) / seq_len)
+    count = min(available, math.ceil(most_tokens / seq_len))
+    starts = seq_len * np.linspace(0, available, count, endpoint=False).astype(np.int64)
+    return [stream.read(start, min(seq_len + 1, stream.tokens - start)) for start in starts.tolist()]
+
+
+# The plan: a main phase, and then annealing on its own mix and at its own length.
+
+
+def cursors_after(phase: Phase, streams: dict[str, Stream]) -> dict[str, Cursor]:
+    cursors = dict(phase.cursors)
+    for name, rows in rows_by_stream(phase, phase.end - phase.start).items():
+        stream = streams.get(name)
+        if stream and stream.id in cursors:  # the data may have changed since
+            cursors[stream.id] = advance(phase.cursors[stream.id], rows, phase.seq_len, stream.tokens)
+    return cursors
+
+
+def plan_phases(settings: DataConfig, seed: int, streams: dict[str, Stream], start: Start) -> list[Phase]:
+    """The phases already run, then those that reach total_tokens."""
+    phases = list(start.past)
+    step = phases[-1].end if phases else 0
+    tokens_done = sum(phase.tokens for phase in phases)
+    if settings.total_tokens < tokens_done or (settings.total_tokens == tokens_done and step == start.step):
+        raise UserError(f"the checkpoint is already at {tokens_done:,} tokens. Set --total_tokens above that.")
+    end = step + math.ceil((settings.total_tokens - tokens_done) / settings.batch_tokens)
+    anneal_start = max(step, end - round((end - start.step) * settings.anneal))
+
+    previous = start.last_read
+    for name, first, last in (("main", step, anneal_start), ("anneal", anneal_start, end)):
+        if first == last:
             continue
-        if math.isfinite(norm):
-            clip = optimizer.settings.clip
-            if (factor := min(1.0, clip / (norm + 1e-6) if clip else 1.0) / progress.loss_scale) != 1:
-                torch._foreach_mul_(grads, factor)
-            optimizer.step(lr)
-        else:
-            progress.loss_scale = usual_scale  # the batch was at fault, not the scale
-        optimizer.zero_grad()
-        return np.reshape(flat, (-1, 2)), norm
+        mix, seq_len = settings.mix, settings.seq_len
+        if name == "anneal":
+            mix = settings.anneal_mix or mix
+            seq_len = settings.anneal_seq_len or seq_len
+        phase = make_phase(name, first, last, mix, seq_len, settings, streams)
+        phase.cursors = {stream.id: Cursor(seed, 0, 0, 0, 0, seq_len) for stream in streams.values()}
+        if previous:
+            phase.cursors |= cursors_after(previous, streams)
+        phases.append(phase)
+        previous = phase
+    return phases
 
 
-def log_line(task: Task, step: Step, progress: Progress, report: np.ndarray, **values: Any) -> dict[str, Any]:
-    if len(task.sources) > 1:
-        values["loss_by_source"] = {name: total / n for name, (total, n) in zip(task.sources, report, strict=True) if n}
-    if progress.half:
-        values["loss_scale"] = progress.loss_scale
-    return {"step": progress.step, "tokens": progress.tokens, "phase": step.phase, **values}
+def branch_points(phases: list[Phase], start_step: int, decay: float) -> set[int]:
+    """The last steps before the rate falls and before the data switches. Their checkpoints are kept."""
+    end = phases[-1].end
+    steps = {phase.start for phase in phases if phase.name == "anneal"}
+    steps.add(end - round(decay * (end - start_step)))
+    return {step for step in steps if start_step < step < end}
 
 
-def watch(task: Task, step: Step, number: int, loss: float, norm: float, monitor: Monitor) -> None:
-    if not math.isfinite(norm):
-        monitor.warn(number, "non_finite", "not finite, so skipped", batch=task.describe_batch(number))
+# Pretraining as a task for the loop
+
+
+class Rows(NamedTuple):
+    tokens: Tensor  # [B, T + 1]
+    source_mask: Tensor  # [B, sources], one-hot; all zero for a row that only fills the micro-batch up
+
+
+class Pretraining(Task):
+    def __init__(self, model: Decoder, data: shards.Data, record: PretrainRecord, settings: Pretrain, world: World):
+        super().__init__(model, data.tokenizer, record, steps=record.phases[-1].end)
+        self.data = data
+        self.phases = record.phases
+        self.settings = settings
+        self.world = world
+        self.sources = list(dict.fromkeys(name.split("/")[0] for name in data.train))
+        self.start_step = record.start_step
+        self.start_rate = record.start_rate
+        self.eval_steps = {phase.start for phase in self.phases if phase.name == "anneal"}
+        self.milestones = branch_points(self.phases, record.start_step, record.identity["decay"])
+
+    def batch(self, step: int) -> Batch:
+        phase = phase_at(self.phases, step)
+        rows = sample_rows(phase, step, self.data.train)
+        micro_rows = max(1, self.settings.micro_batch * self.settings.seq_len // phase.seq_len)  # at any length
+        micro_batches = []
+        for numbers in split_rows(len(rows), micro_rows, self.world):
+            own = [rows[number] for number in numbers]
+            tokens = load_rows(own, phase.seq_len, self.data.train)
+            shards.check_ids(tokens, self.tokenizer, self.settings.data)
+            sources = [self.sources.index(name.split("/")[0]) for name, _ in own]
+            source_mask = np.eye(len(self.sources), dtype=np.float32)[sources]
+            source_mask[numbers < 0] = 0
+            micro_batches.append(Rows(on_device(tokens, self.world.device), on_device(source_mask, self.world.device)))
+        count = phase.rows * phase.seq_len
+        flops = count * self.model.shape.flops_per_token(phase.seq_len)
+        return Batch(step, micro_batches, units=count, tokens=count, flops=flops, phase=phase.name)
+
+    def loss(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        inputs, targets = rows.tokens[:, :-1], rows.tokens[:, 1:]  # [B, T] each
+        weights = rows.source_mask.sum(1, keepdim=True).expand_as(targets).contiguous()
+        hidden = self.model.hidden_states(inputs).flatten(0, 1)  # [B * T, D]
+        objective, losses = self.model.loss(hidden, targets.flatten(), weights.flatten(), self.settings.z_loss)
+        by_row = torch.stack([losses.view_as(weights).sum(1), weights.sum(1)], 1)  # [B, 2] of loss and tokens
+        return objective, rows.source_mask.T @ by_row
+
+    def validate(self) -> dict[str, Any]:
+        """Always at seq_len and on the same rows, so that all values of a run compare."""
+        settings, device = self.settings, self.world.device
+        rows = [
+            (stream_number, row)
+            for stream_number, stream in enumerate(self.data.val.values())
+            for row in validation_rows(stream, settings.seq_len, settings.eval_tokens)
+        ]
+        if not rows:
+            return {}
+        totals = np.zeros((len(self.data.val), 4))  # by stream: loss, tokens, loss on text alone, bytes
+        for numbers in split_rows(len(rows), settings.micro_batch, self.world):
+            own = [rows[number] for number in numbers if number >= 0]
+            padded = np.zeros((max(1, len(own)), settings.seq_len + 1), np.int64)  # FSDP needs every rank to run
+            for place, (_, row) in enumerate(own):
+                padded[place, : len(row)] = row
+            shards.check_ids(padded, self.tokenizer, settings.data)
+            tokens = on_device(padded, device)
+            hidden = self.model.hidden_states(tokens[:, :-1]).flatten(0, 1)
+            losses = self.model.token_losses(hidden, tokens[:, 1:].flatten()).view(len(padded), -1).cpu().numpy()
+            for (stream_number, row), padded_losses in zip(own, losses, strict=False):
+                sizes = self.tokenizer.token_bytes[row[1:]]  # 0 for the end of a document
+                nats = padded_losses[: len(sizes)]
+                totals[stream_number] += nats.sum(), len(nats), nats[sizes > 0].sum(), sizes.sum()
+        totals = self.world.sum(torch.tensor(totals, dtype=torch.float32, device=device)).cpu().numpy()
+
+        loss, count, text_loss, size = totals.sum(axis=0).tolist()
+        results: dict[str, Any] = {"val_loss": loss / count, "val_bpb": text_loss / max(1, size) / math.log(2)}
+        sources, languages = np.array([name.split("/") for name in self.data.val]).T
+        for key, labels in (("val_bpb_by_source", sources), ("val_bpb_by_language", languages)):
+            results[key] = {}
+            for label in np.unique(labels):
+                _, _, text_loss, size = totals[labels == label].sum(axis=0)
+                if size:
+                    results[key][str(label)] = float(text_loss / size / math.log(2))
+        return results
+
+    def describe_batch(self, step: int) -> list[dict[str, Any]]:
+        rows = sample_rows(phase_at(self.phases, step), step, self.data.train)
+        return [{"source": name, **self.data.train[name].describe(position)} for name, position in rows]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.tokenizer.encode_document(text)
+
+
+# Putting the model on the GPUs
+
+
+def compile_model(model: Decoder, settings: TrainConfig, world: World, dynamic: bool = False) -> None:
+    """Block by block: one compilation serves them all. `dynamic` if micro-batches differ in length."""
+    parallel.set_deterministic(settings.deterministic, world.device)
+    model.activation_checkpointing = bool(settings.activation_checkpointing)
+    if not settings.compile or not parallel.can_compile(world):
         return
-    if step.phase == monitor.phase and is_spike(loss, monitor.losses):
-        text = f"the loss jumped to {loss:.3f}; events.jsonl says what the batch was"
-        monitor.warn(number, "spike", text, loss=loss, batch=task.describe_batch(number))
-    monitor.losses.append(loss)
-
-
-def fit(task: Task, settings: Any, world: World, start: Path | None) -> None:
-    """Trains to the task's last step, from the checkpoint `start` if there is one."""
-    model, trained, run = task.model, task.trained, Path(settings.out_dir)
-    optimizer = Optimizer(trained, settings, model.dtype)
-    state = {checkpoint.WEIGHTS + name: parameter.detach() for name, parameter in trained.items()} | optimizer.state
-    progress, half = Progress(), model.dtype == torch.float16
-    if start:
-        checkpoint.load(start, state)
-        progress = Progress(**runs.read_record(start)["progress"])
-        world.say(f"going on from step {progress.step} of {start}")
-    if progress.half != half:
-        progress.loss_scale, progress.half = FP16_START_SCALE if half else 1.0, half
-    passed = {step for step in progress.milestones if runs.checkpoint_path(run, step).exists()}  # whatever changes
-    milestones = passed | task.milestones | set(settings.milestones)
-    progress.milestones = sorted(milestones)
-    state_bytes = sum(4 * tensor.numel() for tensor in state.values())
-    world.from_first(
-        lambda: checkpoint.check_disk(
-            run, state_bytes * (settings.keep_last + len(milestones) + (3 if task.keep_best else 2))
-        )
-    )
-    world.from_first(lambda: runs.begin(run, progress.step, asdict(settings)))
-    saver = checkpoint.Saver(run, world, settings.keep_last, milestones, task.keep_best, progress.step)
-    monitor = Monitor(run, world, model.dtype, progress.step, task.steps, settings.tensorboard)
-    prompts = [task.encode_prompt(prompt)[-(model.shape.max_len // 2) :] for prompt in settings.prompts]
-    saved_at, bad_steps = time.monotonic(), 0
-    best_loss = world.from_first(lambda: runs.best_checkpoint(run)[0])
-
-    def save(sample: bool = True) -> None:
-        nonlocal saved_at
-        if sample:
-            with evaluating(model):
-                samples = complete(model, task.tokenizer, prompts, Sampling(max_new_tokens=64))
-            for prompt, (text, _) in zip(settings.prompts, samples, strict=True):
-                monitor.write("samples", {"step": progress.step, "prompt": prompt, "text": text})
-        monitor.flush()
-        snapshot = asdict(progress)
-        saver.save(
-            progress.step, state, lambda folder: describe(folder, task, snapshot | {"milestones": sorted(milestones)})
-        )
-        saved_at = time.monotonic()
-
-    def save_or_fail() -> None:
-        saver.wait()
-        if saver.saved_step < progress.step:
-            save(sample=False)
-            saver.wait()
-        if saver.saved_step < progress.step:
-            raise UserError(f"could not save to {run}. Make room there; the same command then resumes.")
-
-    steps = read_ahead(task, progress.step + 1, world.device)
-    with stop_requests(run / "STOP", world) as should_stop, closing(steps):
-        while progress.step < task.steps:
-            number, started = progress.step + 1, time.perf_counter()
-            rate = rate_at(number - task.origin, task.steps - task.origin, settings, task.origin_rate)
-            step, skipped = next(steps), number in settings.skip_steps
-            torch.manual_seed(hash((settings.seed, number, world.rank)) % 2**32)  # the only random state there is
-            report, norm = np.zeros((len(task.sources), 2)), math.nan
-            try:
-                if not skipped:
-                    report, norm = update(task, step, optimizer, progress, settings.lr * rate, world, should_stop)
-            except Stopped:
-                if not bad_steps:
-                    save_or_fail()
-                saver.wait()
-                world.say(f"stopped after step {progress.step}; the same command resumes from step {saver.saved_step}")
-                return
-            progress.step, progress.tokens, progress.rate = number, progress.tokens + step.tokens, rate
-            progress.loss_scale *= 2 if half and number % FP16_GROWTH_STEPS == 0 else 1
-            loss = math.nan if skipped else float(report[:, 0].sum() / step.units)
-
-            bad_steps = 0 if skipped or math.isfinite(norm) else bad_steps + 1
-            if not skipped:
-                watch(task, step, number, loss, norm, monitor)
-            if bad_steps >= settings.max_bad_steps:
-                saver.wait()
-                raise UserError(
-                    f"{bad_steps} steps in a row were not finite; the checkpoints up to step {saver.saved_step} are "
-                    "intact. Lower --lr or set --skip_steps, with --accept_changes. See docs/troubleshooting.md."
-                )
-
-            last = number == task.steps
-            done = (0, 0.0) if skipped else (step.tokens, step.flops)
-            monitor.count(*done, time.perf_counter() - started)
-            if last or number == 1 or number % settings.log_every == 0 or number - 1 in task.eval_steps:
-                monitor.log(log_line(task, step, progress, report, loss=loss, lr=settings.lr * rate, grad_norm=norm))
-            if last or number in task.eval_steps or (settings.eval_every and number % settings.eval_every == 0):
-                with evaluating(model):
-                    progress.validation = task.validate()
-                if progress.validation:
-                    monitor.validated(number, progress.validation)
-            due = number in milestones | task.save_steps or (settings.save_every and number % settings.save_every == 0)
-            if task.keep_best and progress.validation.get("val_loss", math.inf) < best_loss:
-                best_loss, due = progress.validation["val_loss"], True
-            overdue = world.any(
-                0 < settings.save_minutes * 60 < time.monotonic() - saved_at or number >= saver.retry_step
-            )
-            if (last or due or overdue) and not bad_steps:
-                save()
-            monitor.draw()
-        save_or_fail()
-        save_result(task, progress, run, world)
-        monitor.draw(now=True)
-    best_loss, best = runs.best_checkpoint(run)
-    if task.keep_best and best:
-        world.say(f"the best validation loss, {best_loss:.4f}, is that of {best}")
-
-
-def describe(folder: Path, task: Task, progress: dict[str, Any]) -> None:
-    """The small files that go beside the tensors, in a checkpoint and in the result."""
-    folders.write_description(folder, task.model.shape, task.tokenizer, "float32")
-    if task.adapter:
-        (folder / "config.json").unlink()
-        adapters.write_config(folder, task.adapter)
-    write_json(folder / runs.RECORD, {"format_version": runs.FORMAT_VERSION, **task.record, "progress": progress})
-
-
-def save_result(task: Task, progress: Progress, run: Path, world: World) -> None:
-    """Every rank helps to gather each tensor, and the first writes them."""
-    weights = ((name, parallel.whole(tensor)) for name, tensor in task.trained.items())
-    if world.rank:
-        for _ in weights:
-            pass
-        return
-    with new_folder(target := run / ("adapter" if task.adapter else "model")) as folder:
-        if task.adapter:
-            folders.write_safetensors(
-                folder / adapters.WEIGHTS, {adapters.PREFIX + key: value for key, value in weights}
-            )
-        else:
-            folders.write_weights(folder, weights)
-        describe(folder, task, asdict(progress))
-    print(f"wrote {target}")
-
-
-@contextmanager
-def memory_advice(settings: Operation) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|can't allocate", str(error)):
-            raise
-        size, more = (
-            ("micro_batch", "more GPUs") if isinstance(settings, Pretrain) else ("micro_tokens", "--method qlora")
-        )
-        raise UserError(
-            f"out of memory. Lower --{size} or set --activation_checkpointing: neither changes the result, "
-            f"and the same command resumes. After those, lower --seq_len or use {more}."
-        ) from None
-
-
-@contextmanager
-def evaluating(model: models.Decoder) -> Iterator[None]:
-    """Eagerly: compiling for these shapes too would cost more than it saves."""
-    model.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield
-    model.train()
-    parallel.reshard(model)
-
-
-@contextmanager
-def stop_requests(stop_file: Path, world: World) -> Iterator[Callable[[], bool]]:
-    received: list[int] = []
-    before = {
-        kind: signal.signal(kind, lambda kind, _: received.append(kind)) for kind in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield lambda: bool(received) or (world.rank == 0 and stop_file.exists())
-    finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
-    if world.rank == 0:
-        stop_file.unlink(missing_ok=True)
-
-
-@contextmanager
-def opened_run(settings: Operation, world: World) -> Iterator[Path | None]:
-    """Holds the run folder for this job alone, and yields its finished model or checkpoint, if it has one."""
-    run = Path(settings.out_dir)
-    with ExitStack() as stack:
-        world.from_first(lambda: stack.enter_context(runs.claimed(run)))
-        point = world.from_first(lambda: runs.resume_point(run))
-        if world.any(not run.exists()):
-            raise UserError(f"not every node sees {run}. Put --out_dir on a file system that they share.")
-        yield point
-
-
-def is_finished(point: Path | None, identity: dict[str, Any], settings: Operation, world: World) -> bool:
-    """Also refuses a command that does not fit what the run has saved."""
-    if not point:
-        return False
-    world.from_first(lambda: runs.check_changes(point, identity, settings.accept_changes))
-    if finished := point.name in runs.RESULTS:
-        world.say(f"{settings.out_dir} is finished; its result is in {point}")
-    return finished
-
-
-def tune(model: models.Decoder, settings: Operation, world: World, dynamic: bool = False) -> None:
-    """Kernels, determinism and activation checkpointing. `dynamic` if micro-batches differ in length."""
-    deterministic = world.device.type == "cpu" if settings.deterministic == "auto" else settings.deterministic == "true"
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.use_deterministic_algorithms(deterministic)
-    missing = settings.compile and parallel.compiler_missing(world.device)
-    if missing:
-        world.say(f"running eagerly, which is slower: {missing}")
-    model.recompute, compiled = settings.activation_checkpointing, settings.compile and not missing
-    losses.use_compiler(compiled, dynamic)
-    if not compiled:
-        return
-    from torch.fx.experimental import _config as shapes_config
-
-    shapes_config.use_duck_shape = False  # or two sizes that are equal by chance would compile again when they differ
+    model.softmax_terms = torch.compile(model.softmax_terms, dynamic=dynamic, fullgraph=True)
     # Without the variable-length kernel, packed attention is a loop, and each count of samples would compile anew.
-    whole = not dynamic or models.has_varlen(model.shape, world.device, model.dtype)
-    for block in model.model.layers:  # one compilation serves every block
-        (block if whole else block.get_submodule("mlp")).compile(dynamic=dynamic)
+    whole_block = not dynamic or has_varlen(model.shape, world.device, model.dtype)
+    for block in model.model.layers:
+        module = block if whole_block else block.get_submodule("mlp")
+        module.compile(dynamic=dynamic)
 
 
-def pretrain(settings: Pretrain, world: World, point: Path | None) -> None:
-    """From `point` on, if the run has saved before."""
-    resumed, parent = runs.read_record(point) if point else {}, None
-    if not point:  # on one rank, as finding a checkpoint reads all of it for the checksums
-        parent = world.from_first(lambda: pretraining.parent_of(settings))
-    elif settings.init or settings.branch:  # the run now describes itself, and its parent may be gone
-        parent = folders.open_folder(settings.out_dir, point)
-    settings = pretraining.with_rules(settings, parent, resumed)
-    data, dtype = pretraining.open_data(settings, parent), parallel.choose_dtype(settings.dtype, world.device)
-    shape = pretraining.shape_of(settings, data.tokenizer.size, parent)
-    identity = pretraining.identity_of(settings, shape, data, dtype)
-    if is_finished(point, identity, settings, world):
+def shard_model(model: Decoder, world: World) -> None:
+    """FSDP2: sharded within a node, replicated across nodes. The embedding, last norm and head form one unit."""
+    if world.size == 1:
         return
-    phases, origin, origin_rate = pretraining.plan_of(settings, data.train, resumed, parent.record if parent else {})
-    pretraining.check_epochs(phases, data, settings)
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-    model = models.Decoder(shape, dtype)
+    mesh = parallel.device_mesh(world)
+    precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for unit in (*model.model.layers, model):
+        # Gathered weights are kept for the whole step. That saves traffic, and the loss needs the head whole.
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+    register_fsdp_forward_method(model, "hidden_states")
+
+
+# The loop, for pretraining and every kind of tuning
+
+
+def forward_backward(task: Task, batch: Batch, loss_scale: float, world: World, check_stop: Callable) -> StepResult:
+    """Leaves the gradient of the global batch's mean loss, times `loss_scale`, in the parameters."""
+    report = torch.zeros(len(task.sources), 2, device=world.device)
+    for number, micro_batch in enumerate(batch.micro_batches, 1):
+        check_stop()
+        parallel.sync_gradients(task.model, last=number == len(batch.micro_batches))
+        objective, reported = task.loss(micro_batch)
+        (objective * (loss_scale * world.size / batch.units)).backward()  # the ranks' gradients get averaged
+        report += reported
+    squared_norm = parallel.finish_gradients(task.model, world)
+    *totals, squared_norm = world.sum(torch.cat([report.flatten(), squared_norm[None]])).tolist()  # the step's one sync
+    return StepResult(np.reshape(totals, (-1, 2)), math.sqrt(squared_norm) / loss_scale)
+
+
+def train_step(
+    task: Task, batch: Batch, optimizer: Optimizer, lr: float, progress: Progress, world: World, check_stop: Callable
+) -> StepResult:
+    """Forward, backward, clip and step. A batch whose gradient is not finite changes nothing."""
+    loss_scale = progress.loss_scale  # 1, unless the dtype is float16
+    result = forward_backward(task, batch, loss_scale, world, check_stop)
+    while result.overflowed and loss_scale > 1:  # the same batch again, so that none is lost
+        loss_scale /= 2
+        optimizer.zero_grad()
+        result = forward_backward(task, batch, loss_scale, world, check_stop)
+    if result.is_finite:
+        clip = optimizer.settings.clip
+        clip_factor = min(1.0, clip / (result.grad_norm + 1e-6)) if clip else 1.0
+        if clip_factor != loss_scale:  # clip and undo the loss scale in one pass
+            torch._foreach_mul_(optimizer.gradients(), clip_factor / loss_scale)
+        optimizer.step(lr)
+        progress.loss_scale = loss_scale
+    optimizer.zero_grad()
+    return result
+
+
+def fit(task: Task, settings: TrainConfig, rates: Rates, world: World, checkpoint: Path | None) -> None:
+    """Trains to the task's last step, from `checkpoint` if there is one."""
+    optimizer = Optimizer(task.trained, settings, rates, task.model.dtype)
+    with running(task, optimizer, settings, world, checkpoint) as run:
+        for batch in read_ahead(task, run.progress.step + 1, world.device):
+            step, steps = batch.step - task.start_step, task.steps - task.start_step
+            multiplier = lr_multiplier(step, steps, settings, rates.decay, task.start_rate)
+            torch.manual_seed(hash((settings.seed, batch.step, world.rank)) % 2**32)  # the only random state there is
+
+            result = None
+            if batch.step not in settings.skip_steps:
+                result = train_step(task, batch, optimizer, rates.lr * multiplier, run.progress, world, run.check_stop)
+            run.log(batch, multiplier, result)
+            if run.validation_is_due():
+                with evaluating(task.model):
+                    run.log_validation(task.validate())
+            if run.checkpoint_is_due():
+                run.save()
+
+
+# The command
+
+
+def pretrain(settings: Pretrain, world: World, resume_from: Path | None) -> None:
+    start = find_start(settings, resume_from, world)  # a new run, --init, --branch, or this run's checkpoint
+    data = open_data(settings, start)
+    rates = start.rates(settings, default_rates(settings, start.width(settings)))
+    shape = shape_to_train(settings, start, data.tokenizer.size, rates)
+    dtype = parallel.choose_dtype(settings.dtype, world.device)
+    record = pretrain_record(settings, rates, shape, dtype, data, start)
+    if is_finished(resume_from, record.identity, settings, world):
+        return
+    record.phases = start.unchanged_phases(record) or plan_phases(settings, settings.seed, data.train, start)
+    check_epochs(record.phases, data.train, settings.max_epochs)
+
+    model = Decoder(shape, dtype)
     if settings.fp8:
-        use_fp8(model, {phase.seq_len for phase in phases}, world.device)
-    tune(model, settings, world)
-    parallel.shard(model, world)
+        use_fp8(model, {phase.seq_len for phase in record.phases}, world.device)
+    compile_model(model, settings, world)
+    shard_model(model, world)
     model.to_empty(device=world.device)
-    start = point or (parent.folder if parent and settings.branch else None)
-    if not start:
-        parallel.fill(model, models.read_weights(parent) if parent else models.initial_weights(shape, settings.seed))
+    if not start.checkpoint:
+        parallel.fill(model, read_weights(start.model) if start.model else initial_weights(shape, settings.seed))
 
-    record = {
-        "identity": identity,
-        "settings": asdict(settings) | {"data": os.path.abspath(settings.data)},
-        "phases": [asdict(phase) for phase in phases],
-        "origin": [origin, origin_rate],
-        "inputs": data.inputs,
-        "parent": resumed.get("parent") if resumed else parent and parent.lineage(),
-    }
-    task = pretraining.task_of(model, data, phases, settings, world, record)
-    world.say(
+    task = Pretraining(model, data, record, settings, world)
+    world.print0(
         f"{shape.parameters:,} parameters, {task.steps:,} steps of {settings.batch_tokens:,} tokens, "
-        f"{world.size} x {world.device.type}, {identity['dtype']}, peak rate {settings.lr:g}"
+        f"{world.size} x {world.device.type}, {record.identity['dtype']}, peak rate {rates.lr:g}"
     )
-    fit(task, settings, world, start)
+    fit(task, settings, rates, world, start.checkpoint)
+
+
+def dry_run(settings: Pretrain) -> None:
+    start = find_start(settings, None)
+    vocabulary, streams = planned_data(settings, start)
+    rates = start.rates(settings, default_rates(settings, start.width(settings)))
+    shape = shape_to_train(settings, start, vocabulary, rates)
+    if streams:
+        phases = plan_phases(settings, settings.seed, streams, start)
+    else:  # as if there were one endless source
+        endless = {"text/all": Stream([], [2 * settings.total_tokens + 10**6], "", "")}
+        phases = plan_phases(replace(settings, mix={}, anneal_mix={}), settings.seed, endless, start)
+    milestones = branch_points(phases, start.step, rates.decay) | set(settings.milestones)
+    ahead = [phase for phase in phases if phase.end > start.step]
+    print(estimate.dry_run(shape, ahead, streams, settings, kept=settings.keep_last + 1 + len(milestones)))
+    check_epochs(phases, streams, settings.max_epochs)
+
+
+def show_step(step: int, settings: Pretrain) -> None:
+    """By the run's own phases if it has saved any, whatever flags this command has."""
+    start = find_start(settings, None)
+    data = open_data(settings, start)
+    phases = saved_phases(Path(settings.out_dir)) or plan_phases(settings, settings.seed, data.train, start)
+    if step > phases[-1].end:
+        raise UserError(f"--show_step {step} is past the run's {phases[-1].end} steps.")
+    phase = phase_at(phases, step)
+    if any(name not in data.train or data.train[name].id not in phase.cursors for name in phase.weights):
+        raise UserError(f"step {step} was trained on other data. Give that with --data.")
+    for name, position in sample_rows(phase, step, data.train):
+        stream = data.train[name]
+        print("--- {}, {shard}, token {offset}".format(name, **stream.describe(position)))
+        print(printable(data.tokenizer.decode(stream.read(position, phase.seq_len + 1).tolist())))
 
 
 def main() -> None:
     settings = config.parse(Pretrain, __doc__)
-    if settings.dry_run or settings.show_step:
-        pretraining.preview(settings, pretraining.parent_of(settings))
-        return
-    with parallel.joined(settings.device) as world, memory_advice(settings), opened_run(settings, world) as point:
-        pretrain(settings, world, point)
+    check_schedule(settings)
+    if settings.show_step:
+        show_step(settings.show_step, settings)
+    elif settings.dry_run:
+        dry_run(settings)
+    else:
+        with parallel.joined(settings.device) as world, memory_advice(settings), opened_run(settings, world) as point:
+            pretrain(settings, world, point)
 
 
 if __name__ == "__main__":

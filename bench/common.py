@@ -45,3 +45,14 @@ def random_data(folder, shape, tokens):
     tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "1")).save(str(folder / "tokenizer.json"))
     np.random.default_rng(0).integers(shape.vocab, size=tokens, dtype="<u2").tofile(folder / "a.bin")
     return {"data": str(folder / "a.bin"), "tokenizer": str(folder / "tokenizer.json"), "val_share": 0}
+
+
+def tuning_task(objective, model, rows, settings=None):
+    """With no run folder around it."""
+    import finetune
+    from support.records import TuneRecord
+
+    count = len(rows.train)
+    record = TuneRecord(identity={}, settings={}, objective=objective, rows=count, epoch_rows=count, validation_rows=0)
+    world = finetune.World(model.device)
+    return finetune.OBJECTIVES[objective](model, None, rows, record, settings or finetune.Finetune(), world)

@@ -15,12 +15,10 @@ import numpy as np
 import torch
 import transformers
 
-import choice
-import model as models
-import parallel
 from config.settings import Sampling
-from markup import table
+from support import benchmarks, model_files, parallel
 from support.generation import complete
+from support.markup import table
 
 PROMPT = "The ferry left the harbour a little after six, while the town was still asleep and nobody on deck spoke much"
 
@@ -35,8 +33,8 @@ def multiple_choice(path, limit, model, tokenizer, reference, name):
     from lm_eval.models.huggingface import HFLM
 
     exam = Path(path, "dev").is_dir()
-    cases = choice.read_cases([path], shots=5 if exam else 0, letters=exam, limit=limit // 16 if exam else limit)
-    ours, seconds = timed(lambda: choice.evaluate(model, tokenizer, cases, None))
+    cases = benchmarks.read_cases([path], shots=5 if exam else 0, letters=exam, limit=limit // 16 if exam else limit)
+    ours, seconds = timed(lambda: benchmarks.evaluate(model, tokenizer, cases, None))
     requests = [Instance("loglikelihood", {}, (start, f" {end}"), 0) for case in cases for start, end in case.options]
     harness = HFLM(reference, tokenizer=name, batch_size=1 if exam else 16)  # its faster size on each
     theirs, their_seconds = timed(lambda: harness.loglikelihood(requests, disable_tqdm=True))
@@ -78,7 +76,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     args = parser.parse_args()
     device = parallel.choose_device("auto")  # one process, so both sides have the tuned allocator
-    model, tokenizer = models.load(args.model, device)
+    model, tokenizer = model_files.load_model(args.model, device)
     reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     rows = [multiple_choice(path, args.limit, model, tokenizer, reference, args.model) for path in args.tasks]
     rows += [generation(batch, model, tokenizer, reference) for batch in (1, 16)]

@@ -16,26 +16,24 @@ from pathlib import Path
 import torch
 from common import ROOT, measure
 
-import chat
-import lora
+import finetune
 import model as models
-import parallel
 import tokenizer as tokenizing
-import tuning
-from adapters import Adapter
-from architecture import Shape
-from markup import table
+from model import Shape
+from support import chat, parallel
+from support.adapters import Adapter
+from support.markup import table
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = parallel.choose_dtype("auto", torch.device(DEVICE))
 
 
 def samples_in(path, base):
-    tokenizer = tokenizing.load(base)
+    tokenizer = tokenizing.load_tokenizer(base)
     return [
         s
         for line in Path(path).read_bytes().splitlines()
-        for s in chat.samples_of(tokenizer, json.loads(line)["messages"])
+        for s in chat.to_samples(tokenizer, json.loads(line)["messages"])
     ]
 
 
@@ -115,20 +113,15 @@ def held_bytes(shape, recompute):
         (name, torch.randn(p.shape, dtype=torch.bfloat16)) for name, p in models.Decoder(shape).named_parameters()
     )
     targets = [f"{name}_proj" for name in "q k v o gate up down".split()]
-    lora.attach(model, weights, Adapter("", 16, 16, targets, {}), "qlora", torch.device("cpu"), 0, {})
-    frozen = [vars(getattr(m, "dense", m)).values() for m in model.modules() if hasattr(m, "frozen")]
+    finetune.attach_adapter(model, weights, Adapter("", 16, 16, targets, {}), "qlora", torch.device("cpu"))
+    frozen = [vars(module).values() for module in model.modules() if isinstance(module, finetune.NF4)]
     stored = sum(value.nbytes for values in frozen for value in values if isinstance(value, torch.Tensor))
-    model.recompute, length = recompute, 128  # what is kept grows in proportion to the length
+    model.activation_checkpointing, length = recompute, 128  # what is kept grows in proportion to the length
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: kept.setdefault(t.untyped_storage().data_ptr(), t), lambda t: t
     ):
-        tuning.loss_of(
-            model,
-            tuning.pack(
-                [tuning.Row("", [chat.Sample([1] * (length + 1), [True] * (length + 1))])], False, torch.device("cpu")
-            ),
-            None,
-        )
+        tokens = torch.ones(length, dtype=torch.long)
+        model.loss(model.hidden_states(tokens[None], lengths=[length])[0], tokens, torch.ones(length))
     activations = sum(
         t.untyped_storage().nbytes() for t in kept.values() if t.numel() % length == 0 and length in t.shape
     )

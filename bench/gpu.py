@@ -22,25 +22,22 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import ROOT, random_data
+from common import ROOT, random_data, tuning_task
 
-import checkpoint
 import config
 import finetune
-import lora
 import model as models
-import optim
-import parallel
 import train
-import tuning
-from adapters import Adapter
-from architecture import Shape, from_settings, to_config
-from chat import Sample
 from config.settings import Finetune, Pretrain, Sampling
+from model import Shape
+from support import checkpoint, optim, parallel, tuning_setup
+from support.adapters import Adapter
+from support.chat import Sample
 from support.generation import generate
+from support.model_config import new_shape, to_config
 
 SETTINGS_1B = config.parse(Pretrain, "", [str(ROOT / "config/1b.py")])
-ONE_B = from_settings(SETTINGS_1B, SETTINGS_1B.vocab_size, SETTINGS_1B.seq_len)
+ONE_B = new_shape(SETTINGS_1B, SETTINGS_1B.vocab_size, SETTINGS_1B.seq_len)
 SEVEN_B = Shape(152_064, 3584, 28, 28, 4, 128, 18_944, 2048, tied=False, family="qwen2")  # Qwen2.5-7B's
 TARGETS = [f"{name}_proj" for name in Finetune().targets]
 TUNING_STEPS, ROWS, NEW_TOKENS = 8, 16, 128
@@ -92,7 +89,7 @@ def pretrain_onebee(shape, warming, **flags):
     settings, steps = replace(SETTINGS_1B, layers=shape.layers, mix={}, anneal=0, **flags), 3
     if warming:
         settings.batch_tokens = settings.micro_batch * settings.seq_len
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(models, "initial_weights", random_weights):
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(train, "initial_weights", random_weights):
         data = random_data(Path(scratch), shape, 10 * settings.batch_tokens)
         settings = replace(settings, out_dir=scratch, total_tokens=10 * settings.batch_tokens, **data)
         times = step_times(lambda: train.pretrain(settings, parallel.World(torch.device("cuda", 0)), None), steps)
@@ -133,15 +130,19 @@ def chats(count):
 def tune_onebee(shape, warming, method, **flags):
     """With the default settings. The first two steps are left out."""
     world = parallel.World(torch.device("cuda", 0))
-    settings = Finetune(method=method, lr=1e-4, embedding_scale=1.0, epochs=2, **flags)
-    settings = finetune.fitted(settings, SEVEN_B, world)
+    settings = Finetune(method=method, epochs=2, **flags)
+    settings = tuning_setup.fitted(settings, SEVEN_B, world)
     model, adapter = models.Decoder(shape, torch.bfloat16), Adapter("", settings.rank, settings.alpha, TARGETS, {})
-    lora.attach(model, random_weights(shape), adapter, method, world.device, 0, {})
-    train.tune(model, settings, world, dynamic=True)
-    rows = tuning.Rows([tuning.Row("", [sample]) for sample in chats(ROWS * TUNING_STEPS)], [], False, "")
-    task = tuning.task_of(model, None, rows, settings, world)
+    finetune.attach_adapter(model, random_weights(shape), adapter, method, world.device)
+    finetune.initialize_adapter(model, seed=0)
+    train.compile_model(model, settings, world, dynamic=True)
+    rows = finetune.Rows([finetune.Row("", [sample]) for sample in chats(ROWS * TUNING_STEPS)], [], False, "")
+    task = tuning_task("sft", model, rows, settings)
+    rates = optim.Rates(1e-4, embedding_scale=1, beta1=0.9, beta2=0.95, momentum=0.95, decay=0)
     with tempfile.TemporaryDirectory() as scratch:
-        times = step_times(lambda: train.fit(task, replace(settings, out_dir=scratch), world, None), TUNING_STEPS)
+        times = step_times(
+            lambda: train.fit(task, replace(settings, out_dir=scratch), rates, world, None), TUNING_STEPS
+        )
     return sum(task.batch(number).tokens for number in range(3, TUNING_STEPS + 1)) / (times[-1] - times[1])
 
 
@@ -162,7 +163,7 @@ def in_four_bits(model):
 def peer_inputs(samples, packed):
     """Micro-batches of four padded rows, or of one packed row."""
     if packed:
-        bins = tuning.spread([tuning.Row("", [sample]) for sample in samples], 2048, 1)
+        bins = finetune.fill_bins([finetune.Row("", [sample]) for sample in samples], 2048, 1)
         groups = [[row.samples[0] for row in members] for members in bins]
     else:
         groups = [samples[start : start + 4] for start in range(0, len(samples), 4)]

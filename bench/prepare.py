@@ -19,7 +19,7 @@ from pathlib import Path
 
 from common import ROOT, measure
 
-from markup import table
+from support.markup import table
 
 
 def plain(source, tokenizer_file, out):

@@ -19,16 +19,13 @@ from pathlib import Path
 import numpy as np
 from common import ROOT
 
-import contamination
-import dedup
 import prepare
-import privacy
-import sources
-from config.settings import Corpus
-from documents import read_documents, read_records
-from markup import table
-from report import Tally
+from config.settings import CorpusConfig
+from support import contamination, privacy, sources
+from support.documents import read_documents, read_records
+from support.markup import table
 from support.pages import main_text
+from support.report import Tally
 
 sys.path.append(str(ROOT / "tests"))
 import planted  # noqa: E402
@@ -37,7 +34,7 @@ WORD = re.compile(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+")
 WORD_OR_OPERATOR = re.compile(WORD.pattern + r"|[-+*/%^=<>!&|~×÷−±≤≥≠]")
 GENERATED = re.compile(r"(?i)generated (?:by|from)|automatically generated|auto-generated")
 CHINESE_BOILERPLATE = re.compile("分享到|返回顶部|版权所有|相关推荐")
-SETTINGS = Corpus(text_field=["text", "raw_content"])
+SETTINGS = CorpusConfig(text_field=["text", "raw_content"])
 
 
 class Recorder(Tally):
@@ -96,7 +93,7 @@ def caught(texts, target, rng):
             similarity = len(original & copy) / len(original | copy)
         if abs(similarity - target) <= 0.01:
             pairs.append((text, "".join(edited)))
-    original, _ = dedup.near_duplicates(dedup.signatures(sum(pairs, ())), np.arange(2 * len(pairs)), 0.8)
+    original, _ = prepare.near_duplicates(prepare.minhash(sum(pairs, ())), np.arange(2 * len(pairs)), 0.8)
     return f"{(original[::2] == original[1::2]).mean():.1%} of {len(pairs)}"
 
 
@@ -183,7 +180,7 @@ def summary_rows(refined):
         return size(chain(*(parts for _, parts in pairs))) / size(raw.document.text for raw, _ in pairs)
 
     written = [(raw, parts) for raw, parts in pairs_of("code_") if not GENERATED.search(raw.document.text[:400])]
-    unnamed = [(raw, texts_of(raw._replace(kind=""), Tally())) for raw, _ in written]
+    unnamed = [(raw, message_texts(raw._replace(kind=""), Tally())) for raw, _ in written]
     python = [text for _, parts in pairs_of("code_python") for text in parts]
     least = min(surviving(pairs) for name, pairs in refined.items() if name[:3] in ("zh_", "en_"))
     yield ["Chinese bytes kept", f"{surviving(pairs_of('zh_')):.1%}"]
@@ -199,7 +196,7 @@ def summary_rows(refined):
         yield from ([f"{kind[:-1]} pairs caught at {at}", caught(texts, at, random.Random(0))] for at in (0.9, 0.6))
 
 
-def texts_of(raw, tally):
+def message_texts(raw, tally):
     return [part.text for part in prepare.refine(raw, SETTINGS, tally)]
 
 
@@ -221,7 +218,8 @@ def main():
     files = {file.source: file for file in sources.find([f"{folder}/*.jsonl.gz" for folder in args.corpus])}
     recorder = Recorder()
     refined = {
-        name: [(raw, texts_of(raw, recorder)) for raw in read_documents(file, SETTINGS)] for name, file in files.items()
+        name: [(raw, message_texts(raw, recorder)) for raw in read_documents(file, SETTINGS)]
+        for name, file in files.items()
     }
     print(edit_table(refined, recorder), end="\n\n", flush=True)
     if args.sample:

@@ -9,7 +9,7 @@ from functools import cache
 
 from trainers import Job, run
 
-from markup import table
+from support.markup import table
 
 HEADS = {96: (3, 1), 192: (6, 2), 384: (6, 2)}
 STEPS, ROWS, LENGTH = 500, 8, 256

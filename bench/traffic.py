@@ -9,19 +9,19 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 from common import ROOT
+from pretraining import with_rules
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-import architecture
 import config
-import parallel
+import train
 from config.settings import Pretrain
-from markup import table
 from model import Decoder
-from optim import Optimizer
-from pretraining import with_rules
+from support import model_config, parallel
+from support.markup import table
+from support.optim import Optimizer
 
 PER_NODE = 8
 # What a rank sends in a ring of n, in units of (n - 1) / n of the whole tensor; and which argument that tensor is.
@@ -51,12 +51,17 @@ class Traffic(TorchDispatchMode):
 
 def project(settings, gpus):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=gpus)
-    model = Decoder(architecture.from_settings(settings, settings.vocab_size, settings.seq_len), torch.bfloat16)
-    parallel.shard(model, parallel.World(torch.device("cpu"), 0, gpus, min(gpus, PER_NODE)))
+    model = Decoder(model_config.new_shape(settings, settings.vocab_size, settings.seq_len), torch.bfloat16)
+    train.shard_model(model, parallel.World(torch.device("cpu"), size=gpus, per_node=min(gpus, PER_NODE)))
     with FakeTensorMode(allow_non_fake_inputs=True), Traffic() as traffic:
-        optimizer = Optimizer(dict(model.to_empty(device="cpu").named_parameters()), settings, model.dtype)
+        optimizer = Optimizer(
+            dict(model.to_empty(device="cpu").named_parameters()),
+            settings,
+            train.default_rates(settings, settings.width),
+            model.dtype,
+        )
         ids = torch.zeros(1, 8, dtype=torch.long)
-        model.loss(ids, ids, torch.ones(1, 8))[0].backward()
+        model.loss(model.hidden_states(ids)[0], ids[0], torch.ones(8))[0].backward()
         with FlopCounterMode(display=False) as muon:
             optimizer.step(0.0)
     dist.destroy_process_group()

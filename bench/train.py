@@ -12,9 +12,9 @@ import torch
 from common import random_data
 from trainers import Job, run
 
-from architecture import Shape
-from markup import table
-from monitor import matmul_flops
+from model import Shape
+from support.markup import table
+from support.monitor import matmul_flops
 
 # The shape, with the sequence length as max_len; rows in a micro-batch; micro-batches in a step; steps.
 SHAPES = {

@@ -19,13 +19,11 @@ import torch.nn.functional as F
 from common import measure
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import batches
-import optim
-import pretraining
 import train
-from architecture import to_config
 from config.settings import Pretrain
-from schedules import rate_at
+from support import optim, start
+from support.model_config import to_config
+from support.records import read_record
 
 WARMUP, WEIGHT_DECAY = 0.05, 0.1
 TICKS = []
@@ -77,9 +75,9 @@ def plain(job, settings, shape, rows):
     model = qwen3(shape).to(settings.device)
     optimizer = adamw(model.parameters(), job.lr, job.betas, job.tuned)
     forward, steps = torch.compile(model) if job.tuned else model, rows.split(settings.batch_tokens // shape.max_len)
-    schedule = Pretrain(schedule="cosine", warmup=WARMUP, decay=0.1)
+    schedule = Pretrain(schedule="cosine", warmup=WARMUP)
     for number, step in enumerate(steps, 1):
-        optimizer.param_groups[0]["lr"] = job.lr * rate_at(number, len(steps), schedule)
+        optimizer.param_groups[0]["lr"] = job.lr * train.lr_multiplier(number, len(steps), schedule, decay=0.1)
         for ids in step.to(settings.device).split(settings.micro_batch):
             with torch.autocast(settings.device, torch.bfloat16, enabled=job.dtype == "bfloat16"):
                 loss = forward(input_ids=ids[:, :-1], labels=ids[:, :-1], shift_labels=ids[:, 1:].contiguous()).loss
@@ -165,16 +163,18 @@ def onebee(job, settings):
     optim.Optimizer.step = lambda *arguments: tick(step(*arguments))
     with train.parallel.joined(settings.device) as world:
         train.pretrain(settings, world, None)
-    validation = train.runs.read_record(Path(settings.out_dir, "model"))["progress"]["validation"]
+    validation = read_record(Path(settings.out_dir, "model")).progress.validation
     return validation.get("val_loss"), validation.get("val_bpb")
 
 
 def peer(job, settings):
-    data = pretraining.open_data(settings, None)
-    shape = pretraining.shape_of(pretraining.with_rules(settings, None, {}), data.tokenizer.size, None)
-    (phase,) = batches.plan(settings, settings.seed, data.train)
-    places = [place for step in range(phase.end) for place in batches.rows_of(phase, step + 1, data.train)]
-    rows = torch.from_numpy(batches.read_rows(places, settings.seq_len, data.train))
+    data = start.open_data(settings, start.Start())
+    shape = start.shape_to_train(
+        settings, start.Start(), data.tokenizer.size, train.default_rates(settings, settings.width)
+    )
+    (phase,) = train.plan_phases(settings, settings.seed, data.train, start.Start())
+    places = [place for step in range(phase.end) for place in train.sample_rows(phase, step + 1, data.train)]
+    rows = torch.from_numpy(train.load_rows(places, settings.seq_len, data.train))
     torch.manual_seed(settings.seed)
     register_optimizer_step_post_hook(tick)
     logits_of = {"plain": plain, "trainer": trainer, "litgpt": litgpt}[job.trainer](job, settings, shape, rows)
@@ -183,7 +183,7 @@ def peer(job, settings):
     nats, sizes = [], []
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for stream in data.val.values():
-            for row in batches.validation_rows(stream, settings.seq_len, settings.eval_tokens):
+            for row in train.validation_rows(stream, settings.seq_len, settings.eval_tokens):
                 ids = torch.from_numpy(row.astype(np.int64)).to(settings.device)
                 nats += F.cross_entropy(logits_of(ids[None, :-1])[0].float(), ids[1:], reduction="none").tolist()
                 sizes += data.tokenizer.token_bytes[row[1:]].tolist()

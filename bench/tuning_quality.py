@@ -10,16 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-from common import ROOT, measure
+from common import ROOT, measure, tuning_task
 
 import config
-import model as models
-import tuning
+import finetune
 from config.settings import Finetune
-from markup import table
-from parallel import World
-from quantize import round_q4_0
+from support import model_files
+from support.markup import table
+from support.quantize import round_q4_0
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 
@@ -55,18 +53,18 @@ def chats(path, scratch):
     }.items():
         arguments = [*choice, *map(str, flags), "--out_dir", str(scratch / name)]
         seconds = measure(ROOT / "finetune.py", *arguments).seconds
-        model, tokenizer = models.load(scratch / name)
-        rows = tuning.read_rows(config.parse(Finetune, "", arguments), tokenizer, 2048)
+        model, tokenizer = model_files.load_model(scratch / name)
+        rows = finetune.read_rows(config.parse(Finetune, "", arguments), tokenizer, 2048)
         variants = {"as trained": dict(model.state_dict())}
         if name == "lora":
             variants["rounded to Q4_0"] = {key: round_q4_0(value) for key, value in model.state_dict().items()}
         if name == "qlora":
             variants["merged into the original base"] = dict(
-                models.read_weights(models.folders.find(str(scratch / name)), False)
+                model_files.read_weights(model_files.find_model(str(scratch / name)), False)
             )
         for variant, weights in variants.items():
             model.load_state_dict(weights, assign=True)
-            loss = tuning.validate(model, rows, 0, 2048, World(torch.device("cpu")))["val_loss"]
+            loss = tuning_task("sft", model, rows).validate()["val_loss"]
             results.append([name, variant, f"{loss:.4f}", round(seconds)])
             print(json.dumps(results[-1]), file=sys.stderr)
     print(table(["run", "weights", "validation loss", "seconds"], results))

@@ -1,15 +1,17 @@
 """Reads settings in this order: defaults (config/settings.py), a config file, flags."""
 
 import ast
+import inspect
 import math
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from errors import UserError, plain_errors, suggestion
+from support.errors import UserError, plain_errors, suggestion
 
 Settings = TypeVar("Settings")
 SHIPPED = Path(__file__).parent
@@ -43,7 +45,7 @@ def precheck(kind: type, usage: str | None) -> None:
         parse(kind, usage, quiet=True)
 
 
-def values_of(settings: Any, *groups: type) -> dict[str, Any]:
+def group_values(settings: Any, *groups: type) -> dict[str, Any]:
     return {field.name: getattr(settings, field.name) for group in groups for field in fields(group)}
 
 
@@ -69,7 +71,7 @@ def from_flags(argv: list[str], known: dict[str, Field], positional: tuple[str, 
             given[key], loose = loose[:count], loose[count:]
     if loose:
         raise UserError(f"unexpected argument {loose[0]}. See --help.")
-    return {key: checked(known[key], from_words(known[key], words), f"--{key}") for key, words in given.items()}
+    return {key: parse_value(known[key], from_words(known[key], words), f"--{key}") for key, words in given.items()}
 
 
 def from_words(field: Field, words: list[str]) -> Any:
@@ -83,7 +85,7 @@ def from_words(field: Field, words: list[str]) -> Any:
         return words
     if container is dict:
         return dict(pair.partition("=")[::2] for word in words for pair in word.split(",") if pair)
-    if not words and field.type is bool:
+    if not words and value_type(field) is bool:
         return True
     if len(words) != 1:
         hint = " Other arguments go before the flags; quote a glob." if words else ""
@@ -110,13 +112,28 @@ def from_file(name: str, known: dict[str, Field]) -> dict[str, Any]:
             continue
         if key not in known:
             raise UserError(f"{name}: unknown setting {key}.{suggestion(key, known)} A helper's name starts with _.")
-        values[key] = checked(known[key], value, f"{name}: {key}")
+        values[key] = parse_value(known[key], value, f"{name}: {key}")
     return values
 
 
-def checked(field: Field, value: Any, where: str) -> Any:
+def value_type(field: Field) -> Any:
+    """X of X | None."""
+    return get_args(field.type)[0] if type(None) in get_args(field.type) else field.type
+
+
+def is_unset(field: Field, value: Any) -> bool:
+    if "unset" not in field.metadata:
+        return False
+    with suppress(ValueError, TypeError):
+        return float(value) == field.metadata["unset"]
+    return value is None or str(value).lower() == field.metadata["unset"]
+
+
+def parse_value(field: Field, value: Any, where: str) -> Any:
+    if is_unset(field, value):
+        return None
     try:
-        return convert(value, field.type, field.metadata["least"], field.metadata["most"])
+        return convert(value, value_type(field), field.metadata["least"], field.metadata["most"])
     except ValueError as expected:
         raise UserError(f"{where} must be {expected}, not {value!r}.") from None
 
@@ -132,7 +149,7 @@ def convert(value: Any, kind: Any, least: float, most: float) -> Any:
         return {str(key): convert(item, inner[1], least, most) for key, item in value.items()}
     if container is Literal:
         if str(value).lower() not in inner:
-            raise ValueError("one of " + ", ".join(filter(None, inner)))
+            raise ValueError("one of " + ", ".join(inner))
         return str(value).lower()
     if kind is str:
         if not isinstance(value, str | Path):
@@ -156,12 +173,12 @@ def help_text(kind: type, usage: str) -> str:
     current = {field.name: field for field in fields(kind) if field.name not in getattr(kind, "not_read", ())}
     lines = [usage.strip()]
     for group in filter(is_dataclass, kind.__mro__):
-        own = [current.pop(name) for name in group.__annotations__ if name in current]
+        own = [current.pop(name) for name in inspect.get_annotations(group) if name in current]
         lines += [f"\n{group.__doc__}"] if own else []
         for field in own:
             default = field.default_factory() if field.default_factory is not MISSING else field.default
-            choices = get_args(field.type) if get_origin(field.type) is Literal else ()
-            options = f" [{'|'.join(filter(None, choices))}]" if choices else ""
+            choices = get_args(value_type(field)) if get_origin(value_type(field)) is Literal else ()
+            options = f" [{'|'.join(choices)}]" if choices else ""
             shown = f" (default {default})" if default not in ("", [], {}, None) else ""
             lines.append(f"  --{field.name:<20} {field.metadata['help']}{options}{shown}")
     return "\n".join(lines)

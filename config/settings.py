@@ -4,9 +4,6 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
-from schedules import SCHEDULES
-
-Schedule: Any = Literal[tuple(SCHEDULES)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -19,6 +16,11 @@ def setting(default: Any, help: str, least: float = 0, most: float = math.inf, r
     return field(default=default, metadata=metadata)
 
 
+def optional(help: str, least: float = 0, most: float = math.inf, unset: Any = "") -> Any:
+    """None until it is given. A flag or config may also spell that as `unset`."""
+    return field(default=None, metadata={"help": help, "least": least, "most": most, "required": False, "unset": unset})
+
+
 def names_in(*groups: Any) -> set[str]:
     return {field.name for group in groups for field in fields(group)}
 
@@ -29,7 +31,7 @@ def unless(condition: Any, reason: str, names: Any) -> dict[str, str]:
 
 
 @dataclass
-class Reading:
+class InputConfig:
     """Reading your files"""
 
     text_field: list[str] = setting(
@@ -39,7 +41,7 @@ class Reading:
 
 
 @dataclass
-class Corpus(Reading):
+class CorpusConfig(InputConfig):
     """Preparing a corpus"""
 
     input: list[str] = setting([], "[NAME=]file, folder, glob or hf://datasets/ path, the preferred source first")
@@ -49,35 +51,35 @@ class Corpus(Reading):
     min_language_score: float = setting(0.7, "least share of a text that is in those languages", most=1)
     min_bytes: int = setting(60, "shorter documents are dropped")
     max_chars: int = setting(100_000, "longer prose is split into parts", least=1000)
-    blocklist: str = setting("", "file with a word or phrase a line; a document that has one is dropped")
-    perplexity_model: str = setting("", "model that scores prose for max_perplexity")
+    blocklist: str | None = optional("file with a word or phrase a line; a document that has one is dropped")
+    perplexity_model: str | None = optional("model that scores prose for max_perplexity")
     max_perplexity: float = setting(1000.0, "prose above this, under perplexity_model, is dropped", least=1)
     allow_personal: list[str] = setting([], "values or patterns never masked, such as '*@my.org'")
     dedup_threshold: float = setting(0.8, "Jaccard similarity of near duplicates", least=0.3, most=0.95)
     decontaminate: list[str] = setting([], "evaluation files; a document that holds one of their items is dropped")
     val_share: float = setting(0.001, "share of each source held out for validation", most=0.5)
     val_min_bytes: int = setting(200_000, "floor on that, up to a twentieth of the source")
-    tokenizer: str = setting("", "use this tokenizer.json, model folder or Hub name instead of training one")
+    tokenizer: str | None = optional("use this tokenizer.json, model folder or Hub name instead of training one")
     vocab_size: int = setting(65_536, "size of the tokenizer to train, control tokens included", least=300)
     tokenizer_bytes: int = setting(300_000_000, "most text that the tokenizer is trained on", least=1000)
     shard_tokens: int = setting(100_000_000, "tokens in a shard file", least=1000)
 
 
 @dataclass
-class Size:
+class ModelConfig:
     """The model (taken from the model itself with --init or --branch)"""
 
     width: int = setting(2048, "size of the residual stream", least=1)
     layers: int = setting(24, "number of blocks", least=1)
     heads: int = setting(16, "attention heads", least=1)
     kv_heads: int = setting(4, "key and value heads; must divide heads", least=1)
-    head_dim: int = setting(0, "size of a head; 0 for width / heads")
+    head_dim: int | None = optional("size of a head (default width / heads)", unset=0)
     ffn: int = setting(5504, "hidden size of the MLP", least=1)
-    rope_theta: float = setting(0.0, "RoPE base; 0 for 10,000, or for the starting model's own")
+    rope_theta: float | None = optional("RoPE base (default 10,000, or the starting model's)", unset=0)
 
 
 @dataclass
-class Plan:
+class DataConfig:
     """What pretraining reads"""
 
     total_tokens: int = setting(20_000_000_000, "tokens to train on, a branch's parent included", least=1)
@@ -86,24 +88,26 @@ class Plan:
     mix: dict[str, float] = setting({}, "token shares by source or language, as web=3 zh=1; none for by size")
     anneal: float = setting(0.1, "last share of the run, on anneal_mix at anneal_seq_len", most=1)
     anneal_mix: dict[str, float] = setting({}, "token shares while annealing; none for mix")
-    anneal_seq_len: int = setting(0, "context length while annealing; 0 for seq_len")
+    anneal_seq_len: int | None = optional("context length while annealing (default seq_len)", unset=0)
     z_loss: float = setting(1e-4, "weight of the squared log-partition, which keeps logits small")
 
 
 @dataclass
-class Optimization:
+class OptimConfig:
     """The optimizer and its schedule"""
 
     optimizer: Literal["muon", "adamw"] = setting("muon", "Muon on block matrices with AdamW, or AdamW alone")
-    lr: float = setting(1e-3, "peak learning rate; Muon's update is scaled to AdamW's size")
-    embedding_scale: float = setting(1.0, "multiplies the embedding's rate, and a new one's size", least=1e-3)
-    schedule: Schedule = setting("flat", "from warm-up to decay; cosine falls to a tenth")
+    lr: float | None = optional("peak learning rate, of Muon too (default: docs/defaults.md)", unset=0)
+    embedding_scale: float | None = optional("multiplies the embedding's rate, and a new one's size", 1e-3, unset=0)
+    schedule: str = setting("flat", "from warm-up to decay: flat, or cosine to a tenth")
     warmup: float = setting(0.01, "first share of the run, in which the rate rises", most=1)
-    decay: float = setting(0.6, "last share of the run, in which the rate falls to zero", most=1)
+    decay: float | None = optional(
+        "last share of the run, in which the rate falls to zero (default: docs/defaults.md)", most=1
+    )
     weight_decay: float = setting(0.1, "on matrices; never on norms or biases")
-    beta1: float = setting(0.9, "AdamW's first moment", most=0.9999)
-    beta2: float = setting(0.95, "AdamW's second moment", most=0.9999)
-    momentum: float = setting(0.95, "Muon's momentum", most=0.9999)
+    beta1: float | None = optional("AdamW's first beta (default 0.9; 0.8 under 16,384 batch_tokens)", most=0.9999)
+    beta2: float | None = optional("AdamW's second beta (default 0.95; 0.99 under that)", most=0.9999)
+    momentum: float | None = optional("Muon's momentum (default 0.95; 0.9 under that)", most=0.9999)
     clip: float = setting(1.0, "largest global gradient norm; 0 for no clipping")
     seed: int = setting(0, "decides the initial weights, the data order and dropout", most=2**31)
     dtype: Dtype = setting("auto", "precision of the matrix products; master weights stay float32")
@@ -111,14 +115,14 @@ class Optimization:
 
 
 @dataclass
-class Operation:
+class RunConfig:
     """Running it (these may change when a run resumes)"""
 
     out_dir: str = setting("", "the run folder", required=True)
     device: Device = setting("auto", "where to train")
-    activation_checkpointing: bool = setting(False, "recompute each block in backward: less memory, slower")
-    compile: bool = setting(True, "use torch.compile")
-    deterministic: Literal["auto", "true", "false"] = setting("auto", "repeatable kernels; auto is on for CPU")
+    activation_checkpointing: bool | None = setting(False, "recompute each block in backward: less memory, slower")
+    compile: bool | None = setting(True, "use torch.compile")
+    deterministic: bool | None = optional("repeatable kernels (default on a CPU)", unset="auto")
     log_every: int = setting(10, "steps between log lines", least=1)
     eval_every: int = setting(500, "steps between validations; 0 for only at the end")
     save_every: int = setting(1000, "steps between checkpoints; 0 for none")
@@ -133,41 +137,37 @@ class Operation:
 
 
 @dataclass
-class Pretrain(Size, Plan, Optimization, Operation, Corpus):
+class TrainConfig(OptimConfig, RunConfig):
+    """What the training loop reads"""
+
+
+@dataclass
+class Pretrain(ModelConfig, DataConfig, TrainConfig, CorpusConfig):
     """One config serves prepare.py and train.py"""
 
     positional: ClassVar = ("config",)
-    not_read: ClassVar = names_in(Corpus) - {"tokenizer", "val_share", "vocab_size"} | {
+    not_read: ClassVar = names_in(CorpusConfig) - {"tokenizer", "val_share", "vocab_size"} | {
         "workers",
         "preview",
         "overwrite",
     }
     config: str = setting("", "Python file of assignments to these settings", required=True)
     data: str = setting("", "the prepared folder; for train.py also a glob of .bin shards", required=True)
-    workers: int = setting(0, "processes; 0 for all cores")
+    workers: int | None = optional("processes (default: one a core)", unset=0)
     preview: bool = setting(False, "only report on a sample of each source")
     overwrite: bool = setting(False, "replace other prepared data in that folder, and unfinished work")
-    # Unset, these follow pretraining.with_rules.
-    lr: float = setting(None, "peak learning rate, of Muon too (default 0.045 / sqrt(width))")
-    embedding_scale: float = setting(None, "multiplies the embedding's size and rate (default sqrt(width) / 2)", 1e-3)
-    decay: float = setting(
-        None, "last share, in which the rate falls to zero (default 0.6; with cosine, anneal)", most=1
-    )
-    beta1: float = setting(None, "AdamW's first moment (default 0.9; 0.8 under 16,384 batch_tokens)", most=0.9999)
-    beta2: float = setting(None, "AdamW's second moment (default 0.95; 0.99 under that)", most=0.9999)
-    momentum: float = setting(None, "Muon's momentum (default 0.95; 0.9 under that)", most=0.9999)
     micro_batch: int = setting(8, "sequences in one forward pass on one rank", least=1)
     fp8: bool = setting(False, "8-bit floats in the blocks' matrix products: faster on an H100, a little less exact")
-    init: str = setting("", "start from this model's weights, with a new optimizer and schedule")
-    branch: str = setting("", "go on from this checkpoint, with its optimizer and its place in the data")
+    init: str | None = optional("start from this model's weights, with a new optimizer and schedule")
+    branch: str | None = optional("go on from this checkpoint, with its optimizer and its place in the data")
     max_epochs: float = setting(4.0, "refuse a plan that reads a source more often than this")
     eval_tokens: int = setting(262_144, "most validation tokens from each source and language", least=1)
-    gpu: str = setting("", "for --dry_run: the GPU to plan for, such as h100")
+    gpu: str = setting("h100", "for --dry_run: the GPU to plan for")
     gpus: int = setting(8, "for --dry_run: how many", least=1)
-    show_step: int = setting(0, "print the text of this step's batch, and stop")
+    show_step: int | None = optional("print the text of this step's batch, and stop", unset=0)
 
     def idle(self) -> dict[str, str]:
-        shape = names_in(Size) - {"rope_theta"} | {"embedding_scale"}
+        shape = names_in(ModelConfig) - {"rope_theta"} | {"embedding_scale"}
         return (
             unless(self.dry_run, "without --dry_run", "gpu gpus vocab_size")
             | unless(not (self.init or self.branch), "when the model comes from --init or --branch", shape)
@@ -185,7 +185,7 @@ class Prepare(Pretrain):
     # The plan is read for the report's epochs.
     not_read: ClassVar = (
         names_in(Pretrain)
-        - names_in(Corpus, Plan)
+        - names_in(CorpusConfig, DataConfig)
         - {"config", "data", "workers", "preview", "overwrite", "dry_run", "seed", "max_epochs"}
     ) | {"z_loss"}
 
@@ -196,20 +196,23 @@ class Prepare(Pretrain):
 
 
 @dataclass
-class Personal:
+class PrivacyConfig:
     """Personal data in chats"""
 
-    mask_personal: bool = setting(None, "true replaces it by stand-ins, false keeps it (default: leave such rows out)")
+    mask_personal: bool | None = optional(
+        "true replaces it by stand-ins, false keeps it (default: leave such rows out)"
+    )
     allow_personal: list[str] = setting([], "values or patterns that are not personal, such as '*@my.org'")
 
 
 @dataclass
-class Tuning(Personal):
+class TuningConfig(PrivacyConfig):
     """What is tuned, and on what"""
 
-    method: Literal["", "lora", "qlora", "qat", "full"] = setting(
-        "", "lora, unless --base is an adapter made otherwise"
+    method: Literal["lora", "qlora", "qat", "full"] | None = optional(
+        "lora, unless --base is an adapter made otherwise"
     )
+    objective: str | None = optional("the loss: sft or dpo (default: by the data)")
     rank: int = setting(16, "of each adapter", least=1)
     alpha: float = setting(16.0, "an adapter's output is scaled by alpha / rank", least=1e-6)
     dropout: float = setting(0.0, "on an adapter's input; never with qat", most=0.9)
@@ -225,29 +228,28 @@ class Tuning(Personal):
 
 
 @dataclass
-class Finetune(Tuning, Optimization, Operation):
+class Finetune(TuningConfig, TrainConfig):
     """Fine-tuning"""
 
     positional: ClassVar = ("config",)
-    config: str = setting("", "Python file of assignments to these settings")
+    config: str | None = optional("Python file of assignments to these settings")
     base: str = setting("", "the model to start from", required=True)
-    adapter_base: str = setting("", "if --base is an adapter whose own base has moved: where that is now")
+    adapter_base: str | None = optional("if --base is an adapter whose own base has moved: where that is now")
     data: list[str] = setting([], "files of chats, or of preference pairs", required=True)
     val_data: list[str] = setting([], "files to validate on, instead of a share of --data")
     columns: dict[str, str] = setting({}, "your names for the fields, as prompt=content answer=summary; a+b joins")
     encoding: str = setting("utf-8", "of all the files but web pages, such as gb18030 for GBK")
-    micro_tokens: int = setting(None, "tokens in one forward pass on one rank (default 2,048; up to 8,192 on a GPU)", 1)
-    preview: int = setting(0, "print so many rows with the trained tokens marked, and stop")
-    price_per_hour: float = setting(0.0, "for --dry_run's budget")
+    micro_tokens: int | None = optional(
+        "tokens in one forward pass on one rank (default 2,048; up to 8,192 on a GPU)", 1
+    )
+    preview: int | None = optional("print so many rows with the trained tokens marked, and stop", unset=0)
+    price_per_hour: float | None = optional("for --dry_run's budget", unset=0)
     optimizer: Literal["muon", "adamw"] = setting("adamw", "Muon on block matrices with AdamW, or AdamW alone")
-    lr: float = setting(0.0, "peak learning rate; 0 for the method's own, in docs/finetuning.md")
-    embedding_scale: float = setting(0.0, "multiplies the embedding's rate; 0 for what the base was trained with")
-    schedule: Schedule = setting("cosine", "from warm-up to decay; cosine falls to a tenth")
+    schedule: str = setting("cosine", "from warm-up to decay: flat, or cosine to a tenth")
     warmup: float = setting(0.03, "first share of the run, in which the rate rises", most=1)
-    decay: float = setting(0.0, "last share of the run, in which the rate falls to zero", most=1)
     weight_decay: float = setting(0.0, "on matrices; never on norms or biases")
-    compile: bool = setting(None, "use torch.compile (default on a GPU)")
-    activation_checkpointing: bool = setting(None, "recompute each block in backward (default if a GPU is too small)")
+    compile: bool | None = optional("use torch.compile (default on a GPU)")
+    activation_checkpointing: bool | None = optional("recompute each block in backward (default if a GPU is too small)")
     eval_every: int = setting(0, "steps between validations, besides each epoch's")
 
     def idle(self) -> dict[str, str]:
@@ -260,7 +262,7 @@ class Finetune(Tuning, Optimization, Operation):
 
 
 @dataclass
-class TokenizerCommand(Reading):
+class TokenizerCommand(InputConfig):
     """Training or checking a tokenizer"""
 
     positional: ClassVar = ("action", "tokenizer")
@@ -280,7 +282,7 @@ class Sampling:
     """Generating text"""
 
     max_new_tokens: int = setting(128, "most tokens to generate", least=1)
-    temperature: float = setting(0.8, "0 for the likeliest token")
+    temperature: float | None = optional("0 for the likeliest token (default 0.8)")
     top_k: int = setting(50, "draw from this many tokens; 0 for all")
     top_p: float = setting(0.95, "and of those, from the likeliest that add up to this", most=1)
     repetition_penalty: float = setting(1.0, "above 1, tokens already used become less likely", least=0.01)
@@ -289,16 +291,18 @@ class Sampling:
 
 
 @dataclass
-class Instruct(Sampling, Personal, Reading):
+class Instruct(Sampling, PrivacyConfig, InputConfig):
     """Building chat rows"""
 
     positional: ClassVar = ("out",)
     out: str = setting("", "the JSONL file to write", required=True)
     input: list[str] = setting([], "a prepared folder, or text files", required=True)
-    templates: str = setting("", "file of records with user, assistant and optionally lang")
-    seeds: str = setting("", "file of instructions, one a line")
-    model: str = setting("", "chat model that writes the rows, or an OpenAI-compatible URL (key in INSTRUCT_API_KEY)")
-    model_name: str = setting("", "the model to ask for at that URL")
+    templates: str | None = optional("file of records with user, assistant and optionally lang")
+    seeds: str | None = optional("file of instructions, one a line")
+    model: str | None = optional(
+        "chat model that writes the rows, or an OpenAI-compatible URL (key in INSTRUCT_API_KEY)"
+    )
+    model_name: str | None = optional("the model to ask for at that URL")
     concurrency: int = setting(8, "requests to that URL at a time", least=1, most=1024)
     thinking: bool = setting(False, "let a reasoning model think, and keep its reasoning in the rows")
     rows: int = setting(1000, "most rows to draft", least=1)
@@ -309,52 +313,52 @@ class Instruct(Sampling, Personal, Reading):
     def idle(self) -> dict[str, str]:
         local, remote = "device top_k repetition_penalty cuda_graphs", "model_name concurrency"
         return (
-            unless("://" in self.model, "unless --model is a URL", remote)
-            | unless("://" not in self.model, "when --model is a URL", local)
+            unless("://" in str(self.model), "unless --model is a URL", remote)
+            | unless("://" not in str(self.model), "when --model is a URL", local)
             | unless(self.model, "without --model", names_in(Sampling) - {"seed"} | {"device", "thinking"})
         )
 
 
 @dataclass
-class Evaluate(Sampling, Reading):
+class Evaluate(Sampling, InputConfig):
     """Evaluating"""
 
     positional: ClassVar = ("mode", "models")
     mode: Literal["ppl", "choice", "rules", "sample", "chat", "curves"] = setting("", "what to do", required=True)
     models: list[str] = setting([], "one or more models", required=True)
     data: list[str] = setting([], "texts or a prepared folder; tasks; cases; or a file of prompts")
-    json: str = setting("", "also write the results to this file")
-    limit: int = setting(0, "use only the first so many of each source, task or file; 0 for all")
-    seq_len: int = setting(0, "ppl: the window; 0 for the model's context, up to 2,048")
+    json: str | None = optional("also write the results to this file")
+    limit: int | None = optional("use only the first so many of each source, task or file", unset=0)
+    seq_len: int | None = optional("ppl: the window (default: the model's context, up to 2,048)", unset=0)
     shots: int = setting(0, "choice: solved examples before each question")
     score: Literal["text", "letter"] = setting("text", "choice: score each answer's text, or its letter")
     train_data: list[str] = setting([], "choice, sample: the training text, to find contamination and recital")
-    judge: str = setting("", "rules: a model, or the URL of an OpenAI-compatible API (key in JUDGE_API_KEY)")
-    judge_name: str = setting("", "rules: the model to ask for at that URL")
+    judge: str | None = optional("rules: a model, or the URL of an OpenAI-compatible API (key in JUDGE_API_KEY)")
+    judge_name: str | None = optional("rules: the model to ask for at that URL")
     concurrency: int = setting(8, "rules: requests to that URL at a time", least=1, most=1024)
-    thinking: bool = setting(
-        None, "rules, sample, chat: whether a reasoning model thinks (default: as its template has it)"
+    thinking: bool | None = optional(
+        "rules, sample, chat: whether a reasoning model thinks (default: as its template has it)"
     )
     review: str = setting("review.md", "rules: where a random sample of answers goes")
     review_size: int = setting(20, "rules: how many; 0 for none")
     prompts: list[str] = setting([], "sample: prompts to use instead of samples/prompts.txt")
     as_chat: bool = setting(False, "sample: put each prompt in the chat template")
-    system: str = setting("", "chat: the system prompt")
-    picture: str = setting("", "curves: the file to draw into")
+    system: str | None = optional("chat: the system prompt")
+    picture: str | None = optional("curves: the file to draw into")
     max_new_tokens: int = setting(256, "most tokens to generate", least=1)
-    temperature: float = setting(-1.0, "0 for the likeliest token; -1 for 0 in rules and 0.8 elsewhere", least=-1)
-    adapter_base: str = setting("", "an adapter's base, if it has moved")
+    temperature: float | None = optional("0 for the likeliest token (default 0 in rules, else 0.8)", unset=-1)
+    adapter_base: str | None = optional("an adapter's base, if it has moved")
     device: Device = setting("auto", "where to run")
-    dtype: Dtype = setting(None, "precision (default bfloat16 on a GPU that has it, else float32)")
+    dtype: Dtype | None = optional("precision (default bfloat16 on a GPU that has it, else float32)")
 
     def idle(self) -> dict[str, str]:
         model, sampling = {"adapter_base", "device", "dtype"}, names_in(Sampling) | {"thinking"}
         judging = {"judge", "judge_name", "concurrency"}
         read = {
-            "ppl": {"data", "limit", "seq_len", *names_in(Reading), *model},
-            "choice": {"data", "limit", "shots", "score", "train_data", *names_in(Reading), *model},
+            "ppl": {"data", "limit", "seq_len", *names_in(InputConfig), *model},
+            "choice": {"data", "limit", "shots", "score", "train_data", *names_in(InputConfig), *model},
             "rules": {"data", "limit", "encoding", *judging, "review", "review_size", *model, *sampling},
-            "sample": {"data", "train_data", "prompts", "as_chat", *names_in(Reading), *model, *sampling},
+            "sample": {"data", "train_data", "prompts", "as_chat", *names_in(InputConfig), *model, *sampling},
             "chat": {"system", *model, *sampling},
             "curves": {"picture"},
         }[self.mode]
@@ -373,11 +377,11 @@ class Export:
     merge: Literal["trained", "original"] = setting(
         "trained", "merge a 4-bit adapter into the rounded or original base"
     )
-    adapter_base: str = setting("", "an adapter's base, if it has moved")
+    adapter_base: str | None = optional("an adapter's base, if it has moved")
     overwrite: bool = setting(False, "replace an earlier export in that folder, its card included")
     results: list[str] = setting([], "files from eval.py --json, for the card")
-    license: str = setting("", "the release's licence, such as apache-2.0")
-    repo: str = setting("", "the Hub name that it will have, as OWNER/NAME")
+    license: str | None = optional("the release's licence, such as apache-2.0")
+    repo: str | None = optional("the Hub name that it will have, as OWNER/NAME")
     audit: bool = setting(False, "write nothing: audit the folder and the training data")
     train_data: list[str] = setting([], "for --audit: the pretraining text, if it has moved")
     accept: list[str] = setting([], "for --audit: ids of findings to keep knowingly")

@@ -15,10 +15,10 @@ from urllib.error import HTTPError
 
 from tqdm import tqdm
 
-from chat import Message, split_reasoning
-from errors import UserError
-from files import digest
-from markup import printable
+from support.chat import Message, split_reasoning
+from support.errors import UserError
+from support.files import digest
+from support.markup import printable
 
 TRIES, FIRST_WAIT, LONGEST_WAIT, TIMEOUT = 7, 1.0, 120, 300  # the last three in seconds
 PASSING_FAULTS = (408, 409, 425, 429)  # and any of 500 and above
@@ -32,8 +32,8 @@ class Reply(NamedTuple):
     refusal: str = ""  # the server's reason, if it refused this one request
 
 
-def is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
+def is_url(name: str | None) -> bool:
+    return name is not None and name.startswith(("http://", "https://"))
 
 
 def parse_reply(body: bytes) -> Reply:
@@ -48,9 +48,9 @@ def parse_reply(body: bytes) -> Reply:
 class Client:
     """`options` go into each request. One that the server refuses by name is left out from then on."""
 
-    def __init__(self, url: str, model: str, key_variable: str, options: dict[str, Any], journal: Path) -> None:
+    def __init__(self, url: str, model: str | None, key_variable: str, options: dict[str, Any], journal: Path) -> None:
         self.address = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self.model, self.options, self.journal = model, dict(options), journal
+        self.model, self.options, self.journal = model or "", dict(options), journal
         self.job = digest([self.address, model, options])
         self.key_variable, self.key = key_variable, os.environ.get(key_variable, "").strip()
         if not re.fullmatch(r"[!-~]*", self.key):  # the HTTP library's own error would show it

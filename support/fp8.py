@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from errors import UserError
-from model import Decoder, Linear, product
+from model import Decoder, Linear, linear
+from support.errors import UserError
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # values need the precision, and gradients the range
 TILE = 16  # the kernels take only multiples of it
@@ -25,7 +25,7 @@ def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.
     return torch._scaled_mm(a.contiguous(), by_columns, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast)
 
 
-class Product(torch.autograd.Function):
+class FP8Matmul(torch.autograd.Function):
     """x [N, in] @ weight [out, in].T. Only the 8-bit copies are kept for backward."""
 
     @staticmethod
@@ -44,11 +44,11 @@ class Product(torch.autograd.Function):
         return x_grad, weight_grad
 
 
-def fp8_product(x: Tensor, weight: Tensor) -> Tensor:
+def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Validation and samples see the ordinary model, as an export's users will."""
     if not torch.is_grad_enabled():
-        return product(x, weight)
-    return Product.apply(x.flatten(0, -2), weight.to(x.dtype)).unflatten(0, x.shape[:-1])
+        return linear(x, weight)
+    return FP8Matmul.apply(x.flatten(0, -2), weight.to(x.dtype)).unflatten(0, x.shape[:-1])
 
 
 def use_fp8(model: Decoder, lengths: set[int], device: torch.device) -> None:
@@ -60,4 +60,4 @@ def use_fp8(model: Decoder, lengths: set[int], device: torch.device) -> None:
         if size % TILE:
             raise UserError(f"--fp8 needs sequence lengths and matrix sizes that {TILE} divides, and one is {size}.")
     for layer in layers:
-        layer.product = fp8_product
+        layer.matmul = fp8_linear

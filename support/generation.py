@@ -13,26 +13,28 @@ import torch
 from torch import Tensor
 
 from config.settings import Sampling
-from errors import UserError
-from model import Cache, Decoder, logits_of, seeded, to_device
+from model import Decoder, KVCache, seeded, to_device
+from support.errors import UserError
 from tokenizer import Tokenizer
 
+TEMPERATURE = 0.8
 PREFILL_TOKENS = 8192  # in one forward pass, which bounds its memory
 GPU_STRIDE = 8  # tokens that a GPU decodes before the host waits to read them
 GPU_WINDOW = 256  # on a GPU, attention covers a multiple of this, so that one CUDA graph serves many steps
 
 
-def pick(logits: Tensor, seen: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+def sample_token(logits: Tensor, seen: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     """The next token of each row, from logits [B, V] and uniform draws [B]."""
     penalty = sampling.repetition_penalty
     if penalty != 1:
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits = torch.where(seen, penalised, logits)
-    if sampling.temperature == 0:
+    temperature = TEMPERATURE if sampling.temperature is None else sampling.temperature
+    if temperature == 0:
         return logits.argmax(-1)
     vocab = logits.size(-1)
     logits, ids = logits.topk(min(sampling.top_k or vocab, vocab))
-    probabilities = (logits / sampling.temperature).softmax(-1)
+    probabilities = (logits / temperature).softmax(-1)
     beyond_top_p = probabilities.cumsum(-1) - probabilities >= sampling.top_p
     beyond_top_p[:, 0] = False
     cumulative = probabilities.masked_fill(beyond_top_p, 0).cumsum(-1)
@@ -48,7 +50,7 @@ class Row:
     generator: torch.Generator
 
 
-class Batch:
+class Decoding:
     """The rows being decoded, in the first slots of tensors whose size and address never change."""
 
     def __init__(self, model: Decoder, vocab: int, sampling: Sampling, slots: int, length: int) -> None:
@@ -82,8 +84,8 @@ class Batch:
         lengths = [len(ids) for ids in prompts.values()]
         tokens = torch.tensor([list(chain(*prompts.values()))])
         slots = torch.tensor([[slot for slot, ids in prompts.items() for _ in ids]])
-        cache = Cache(self.cache, to_device(slots, device))
-        self.model(to_device(tokens, device), lambda hidden, head: hidden, lengths=lengths, cache=cache)
+        cache = KVCache(self.cache, to_device(slots, device))
+        self.model.hidden_states(to_device(tokens, device), lengths=lengths, cache=cache)
 
     def remove(self, slot: int) -> None:
         """The last row moves into the gap."""
@@ -98,9 +100,10 @@ class Batch:
         tokens, positions = self.inputs[:count].split(1, 1)  # [B, 1] each
         unwritten = torch.arange(window, device=tokens.device) > positions  # [B, window]
         mask = torch.zeros_like(unwritten, dtype=self.model.dtype).masked_fill_(unwritten, -math.inf)
-        cache = Cache(self.cache[:, :, :count, :, :window], self.slots[:count])
-        logits = self.model(tokens, logits_of, positions=positions, mask=mask[:, None, None], cache=cache)
-        picked = pick(logits[:, 0, : self.vocab], self.seen[:count], self.sampling, self.draws[:count])
+        cache = KVCache(self.cache[:, :, :count, :, :window], self.slots[:count])
+        hidden = self.model.hidden_states(tokens, positions, mask[:, None, None], cache=cache)
+        logits = self.model.logits(hidden)
+        picked = sample_token(logits[:, 0, : self.vocab], self.seen[:count], self.sampling, self.draws[:count])
         tokens.copy_(picked[:, None])
         positions += 1
         self.seen[:count].scatter_(1, tokens, True)
@@ -157,7 +160,7 @@ def generate(
     stride = GPU_STRIDE if model.device.type == "cuda" else 1
     length = min(context, longest + sampling.max_new_tokens) + stride  # a row may end in mid-stride
     slots = min(len(prompts), slots or most_rows(model, length))
-    batch = Batch(model, tokenizer.size, sampling, slots, length)
+    batch = Decoding(model, tokenizer.size, sampling, slots, length)
     waiting = deque(sorted(enumerate(prompts), key=lambda item: len(item[1])))  # alike lengths waste less attention
     while waiting or batch.rows:
         while waiting and len(batch.rows) < slots:

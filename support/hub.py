@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from errors import UserError
+from support.errors import UserError
 
 
 @contextmanager

@@ -7,14 +7,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import scoring
-from chat import Message, prompt_ids
-from errors import UserError
-from files import write_text
-from markup import fenced, literal
 from model import Decoder
-from rules import Case
+from support import scoring
 from support.api import Reply
+from support.chat import Message, prompt_ids
+from support.checks import Case
+from support.errors import UserError
+from support.files import write_text
+from support.markup import fenced, literal
 from tokenizer import Tokenizer
 
 JUDGE_PROMPT = (

@@ -63,12 +63,12 @@ STRING_OR_COMMENT = re.compile(
 )
 
 
-def suffix_of(path: str) -> str:
+def file_kind(path: str) -> str:
     return os.path.splitext(path.lower().removesuffix(".gz").removesuffix(".zst"))[1]
 
 
 def kind_by_name(path: str) -> str:
-    suffix = suffix_of(path)
+    suffix = file_kind(path)
     if suffix in CODE or (CODE_FILE.fullmatch(os.path.basename(path)) and suffix not in PROSE - {".txt"}):
         return "code"
     return "html" if suffix in HTML else "prose" if suffix in PROSE else ""
@@ -91,24 +91,24 @@ def declared(record: dict[str, Any], text: str) -> tuple[str, str]:
 
     path, language = first(PATH_FIELDS), first(LANGUAGE_FIELDS).lower()
     kind = kind_by_name(path) or kind_by_name("file." + first(["ext"]).lstrip("."))
-    if kind == "code" and suffix_of(path) == ".php" and "<?" not in text:  # a page that a PHP server sent
+    if kind == "code" and file_kind(path) == ".php" and "<?" not in text:  # a page that a PHP server sent
         kind = ""
     natural = natural_languages().get(re.split("[-_]", language)[0], "") if language else ""
     # Data sets of code name hundreds of languages, and give each file's path.
-    in_repository = not natural and language and suffix_of(path) not in ("", ".txt")
+    in_repository = not natural and language and file_kind(path) not in ("", ".txt")
     if language in PROGRAMMING_LANGUAGES or in_repository or (not kind and text.startswith("#!/")):
         return "code", ""
     return kind, "" if kind == "code" else natural
 
 
-def sample_of(text: str, size: int = 1200) -> str:
+def excerpt(text: str, size: int = 1200) -> str:
     """Three stretches of a long text, so that judging it costs the same at any length."""
     if len(text) <= 3 * size:
         return text
     return "\n".join(text[len(text) * sixth // 6 - size // 2 :][:size] for sixth in (1, 3, 5))
 
 
-def kind_of(text: str, kind: str = "", language: str = "") -> str:
+def classify_text(text: str, kind: str = "", language: str = "") -> str:
     """'html', 'code' or 'prose'. `kind` and `language` are what the record declares."""
     if kind in ("code", "html"):
         return kind
@@ -116,7 +116,7 @@ def kind_of(text: str, kind: str = "", language: str = "") -> str:
         return "html"
     if kind:
         return kind
-    sample = sample_of(text)
+    sample = excerpt(text)
     declares = len(DECLARATION.findall("\n" + without_code(text[:20_000]))) >= 2  # one `import` may be a tutorial's
     lines = [line for line in sample.split("\n") if line.strip() and not line.lstrip().startswith("# ")]
     needed = 0.1 if declares else 0.5  # a file that is mostly comments has few lines like code
@@ -130,7 +130,7 @@ def holds_code(fence: re.Match[str]) -> bool:
     """People fence essays, poems and letters too. Those name no language, and read as sentences."""
     if fence["tag"].strip().lower() not in ("", "text", "txt", "plain", "plaintext"):
         return True
-    sample = sample_of(fence["body"], 300)
+    sample = excerpt(fence["body"], 300)
     worded = sum(map(len, WORDS_IN_A_ROW.findall(sample)))
     return worded < 0.6 * len("".join(sample.split())) or bool(PROMPT.search(sample))
 

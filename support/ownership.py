@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from errors import UserError
+from support.errors import UserError
 
 MARK = "written by onebee"  # near the start of each single file that a later command may replace
 # What may lie in a folder that still counts as empty: the system's litter, and onebee's work in progress.
 LITTER = re.compile(r"\.DS_Store|Thumbs\.db|lost\+found|\.lock|\.onebee\.(?:lock|partial|old|work)")
 
 
-def contents_of(folder: Path) -> list[Path]:
+def list_contents(folder: Path) -> list[Path]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, and a folder is needed. Name another.")
     return sorted(path for path in folder.glob("*") if not LITTER.fullmatch(path.name))

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Collection
 from typing import IO, Any
 
-from errors import UserError
+from support.errors import UserError
 
 
 class DataUnpickler(pickle.Unpickler):

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from errors import UserError
-from files import read_json
+from support.errors import UserError
+from support.files import read_json
 
 ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "relu2": lambda x: F.relu(x) ** 2}
 
 
-def frequencies_of(rope: dict, head_dim: int) -> Tensor:
+def rope_frequencies(rope: dict, head_dim: int) -> Tensor:
     frequencies = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
     if rope.get("rope_type") == "llama3":
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
@@ -50,7 +50,7 @@ def logits(folder: Path, stored: Iterable[tuple[str, Tensor]], ids: list[int]) -
             x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
         return x.repeat_interleave(config["num_attention_heads"] // len(x), 0)
 
-    angles = torch.arange(len(ids))[:, None] * frequencies_of(config["rope_parameters"], head_dim)
+    angles = torch.arange(len(ids))[:, None] * rope_frequencies(config["rope_parameters"], head_dim)
     cos, sin = angles.cos(), angles.sin()
     future = torch.full((len(ids), len(ids)), -math.inf).triu(1)
     x = take("model.embed_tokens.weight")[ids]

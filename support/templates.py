@@ -3,7 +3,7 @@ and llama.cpp parse."""
 
 import re
 
-from errors import UserError
+from support.errors import UserError
 
 # `thinks` is set for a model that is tuned on reasoning. Only such a model has seen the empty block that switches
 # thinking off, so for any other the switch does nothing.

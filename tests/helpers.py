@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 
-import runs
-from errors import UserError
+from support import run_folder
+from support.errors import UserError
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"
@@ -93,9 +93,9 @@ def curve(folder, *keys):
 
 
 def rewind(folder, step):
-    runs.result_of(folder).rename(folder / f"discarded_{step}")
-    for path in runs.checkpoints(folder):
-        if runs.step_of(path) > step:
+    run_folder.find_result(folder).rename(folder / f"discarded_{step}")
+    for path in run_folder.checkpoints(folder):
+        if run_folder.checkpoint_step(path) > step:
             path.rename(folder / f"{path.name}_{step}")
 
 
@@ -105,3 +105,36 @@ def contents(folder):
 
 
 NAMES = "list dict class value name type code frame".split()
+
+
+def evaluate(tmp_path, *arguments):
+    run("eval", *arguments, "--json", tmp_path / "out.json")
+    return json.loads((tmp_path / "out.json").read_text("utf-8"))
+
+
+def spoil(monkeypatch, steps, change):
+    """Passes the pretraining loss of the given steps through `change`."""
+    import train
+
+    class Spoiled(train.Pretraining):
+        def batch(self, step):
+            batch = super().batch(step)
+            batch.micro_batches = [(step, rows) for rows in batch.micro_batches]
+            return batch
+
+        def loss(self, marked):
+            step, rows = marked
+            return change(*super().loss(rows)) if step in steps else super().loss(rows)
+
+    monkeypatch.setattr(train, "Pretraining", Spoiled)
+
+
+def tuning_task(objective, model, rows, settings=None):
+    """With no run folder around it."""
+    import finetune
+    from support.records import TuneRecord
+
+    count = len(rows.train)
+    record = TuneRecord(identity={}, settings={}, objective=objective, rows=count, epoch_rows=count, validation_rows=0)
+    world = finetune.World(model.device)
+    return finetune.OBJECTIVES[objective](model, None, rows, record, settings or finetune.Finetune(), world)

@@ -3,8 +3,8 @@
 import torch
 import transformers
 
-import architecture
 import tokenizer as tokenizing
+from model import ACTIVATIONS
 
 SIZE = {"vocab_size": 704, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
@@ -15,7 +15,7 @@ FAMILIES = {
     "mistral": transformers.MistralConfig(**SIZE, sliding_window=None),
     "qwen2": transformers.Qwen2Config(**SIZE, tie_word_embeddings=True),
     "qwen3": transformers.Qwen3Config(**SIZE, head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e6}),
-    **{name: transformers.Qwen3Config(**SIZE, head_dim=16, hidden_act=name) for name in architecture.ACTIVATIONS},
+    **{name: transformers.Qwen3Config(**SIZE, head_dim=16, hidden_act=name) for name in ACTIVATIONS},
 }
 
 
@@ -25,5 +25,5 @@ def random_reference(family, folder, data):
     for parameter in reference.parameters():  # gains and biases too, or a mistake in them would not show
         parameter.data += 0.2 * torch.randn_like(parameter)
     reference.save_pretrained(folder, max_shard_size="100KB")
-    tokenizing.load(data).save(folder)
+    tokenizing.load_tokenizer(data).save(folder)
     return reference

@@ -5,8 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import CASES, read_jsonl, refused, run, write_jsonl
-from test_eval import evaluate
+from helpers import CASES, evaluate, read_jsonl, refused, run, write_jsonl
 
 from support import api
 

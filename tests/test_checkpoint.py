@@ -11,14 +11,11 @@ from collections import namedtuple
 
 import pytest
 import torch
-from helpers import ROOT, TINY, command, contents, curve, read_jsonl, refused, rewind, run, shell
-from test_train import spoil
+from helpers import ROOT, TINY, command, contents, curve, read_jsonl, refused, rewind, run, shell, spoil
 
-import checkpoint
-import model as models
-import runs
-import train
-from errors import UserError
+from support import checkpoint, model_files, run_folder
+from support.errors import UserError
+from support.run import Run
 
 WEIGHTS = "model/model.safetensors"
 
@@ -29,7 +26,7 @@ def flags(data, tmp_path):
 
 
 def steps_in(folder):
-    return list(map(runs.step_of, runs.checkpoints(folder)))
+    return list(map(run_folder.checkpoint_step, run_folder.checkpoints(folder)))
 
 
 def stop_at(step, flags, monkeypatch):
@@ -49,7 +46,7 @@ def assert_same_as_unbroken(flags, tmp_path):
 def test_a_signal_abandons_the_step_and_the_same_command_resumes(flags, tmp_path, monkeypatch):
     stop_at(7, flags, monkeypatch)
     assert steps_in(tmp_path / "run")[-1] == 6 and not (tmp_path / "run/model").exists()
-    assert models.load(tmp_path / "run")[0].shape.width == 32
+    assert model_files.load_model(tmp_path / "run")[0].shape.width == 32
     assert_same_as_unbroken(flags, tmp_path)
 
 
@@ -88,7 +85,7 @@ def test_saving_by_minutes(flags, tmp_path):
 @pytest.mark.parametrize("name", ["__0_0.distcp", "training.json", "checksums.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(name, harm, flags, tmp_path, monkeypatch, capsys):
     stop_at(7, flags, monkeypatch)
-    path = runs.checkpoint_path(tmp_path / "run", 6) / name
+    path = run_folder.checkpoint_path(tmp_path / "run", 6) / name
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.unlink() if harm == "remove" else path.write_bytes(content[: 50 if harm == "cut" else None])
@@ -118,7 +115,7 @@ def test_a_finished_run_is_never_overwritten(flags, tmp_path):
 
 
 def test_two_jobs_cannot_share_a_folder(flags, tmp_path):
-    with runs.claimed(tmp_path / "run"):
+    with run_folder.claimed(tmp_path / "run"):
         result = subprocess.run(command("train", *flags), capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.startswith("error: another job")
 
@@ -201,7 +198,7 @@ def test_format_1_still_opens(tmp_path, monkeypatch):
         [row["loss"], row["grad_norm"]] for row in read_jsonl(ROOT / "tests/format_1/unbroken.jsonl") if "loss" in row
     ]
     assert sum(curve(tmp_path / "copy/run"), []) == pytest.approx(sum(expected, []), abs=1e-4)
-    model, tokenizer = models.load("tuned", adapter_base="base")
+    model, tokenizer = model_files.load_model("tuned", adapter_base="base")
     logits = model(torch.tensor([tokenizer.encode("语言")]))[0, -1]
     assert logits.tolist() == pytest.approx(json.loads((ROOT / "tests/format_1/logits.json").read_text()), abs=1e-5)
 
@@ -209,14 +206,14 @@ def test_format_1_still_opens(tmp_path, monkeypatch):
 @pytest.mark.parametrize("background", [False, True])
 def test_a_failed_save_is_tried_again_and_never_named(background, flags, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checkpoint, "BACKGROUND_DEVICES", ["cpu"] * background)
-    describe, save = train.describe, checkpoint.Saver.save
+    describe, save = Run.describe, checkpoint.Saver.save
 
-    def failing(folder, task, progress):
-        if progress["step"] in failing_steps:
+    def failing(run, folder, progress):
+        if progress.step in failing_steps:
             raise OSError(errno.EIO, "Input/output error")
-        describe(folder, task, progress)
+        describe(run, folder, progress)
 
-    monkeypatch.setattr(train, "describe", failing)
+    monkeypatch.setattr(Run, "describe", failing)
     monkeypatch.setattr(checkpoint.Saver, "save", lambda saver, *rest: save(saver, *rest) or saver.wait())
     failing_steps, options = {2}, ["--milestones", 2, "--keep_last", 1, "--decay", 0, "--anneal", 0]
     run("train", *flags, *options)

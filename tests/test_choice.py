@@ -3,11 +3,10 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import CASES, CHINESE, refused, write_jsonl
-from test_eval import evaluate
+from helpers import CASES, CHINESE, evaluate, refused, write_jsonl
 
-import choice
-from conversations import Fields
+from support import benchmarks
+from support.conversations import Fields
 
 OPTIONS = ["a loop", "a name"]
 ASKED = "Question: What is x?\nAnswer:"
@@ -54,8 +53,8 @@ ASKED = "Question: What is x?\nAnswer:"
     ],
 )
 def test_published_shapes(record, context, endings, gold):
-    item = choice.parse_item(Fields(record))
-    assert choice.options_of(item, letters=False) == [(context, ending) for ending in endings]
+    item = benchmarks.parse_item(Fields(record))
+    assert benchmarks.build_options(item, letters=False) == [(context, ending) for ending in endings]
     assert item.gold == gold
 
 
@@ -75,22 +74,22 @@ BICYCLE = (
     ],
 )
 def test_more_published_files(name, right):
-    assert {case.options[case.item.gold] for case in choice.read_cases([str(CASES / "scoring" / name)])} == {right}
+    assert {case.options[case.item.gold] for case in benchmarks.read_cases([str(CASES / "scoring" / name)])} == {right}
 
 
 @pytest.mark.parametrize("separator", [",", ", ", ";", "\t"])
 def test_mmlu_has_no_header_and_its_subject_in_its_name(separator, tmp_path):
     (tmp_path / "high_school_math_test.csv").write_text(separator.join(['"2, squared?"', *"3456B"]) + "\n")
-    (case,) = choice.read_cases([str(tmp_path)])
+    (case,) = benchmarks.read_cases([str(tmp_path)])
     subject = "The following are questions (with answers) about high school math."
     assert case.options[case.item.gold] == (f"{subject}\n\nQuestion: 2, squared?\nAnswer:", "4")
 
 
 def test_a_letter_that_is_also_a_choice():
-    assert choice.gold_of("a", None, ["an", "a", "the"]) == 1
-    assert choice.gold_of("A", ["A", "B"], ["B", "A"]) == 0
+    assert benchmarks.find_gold("a", None, ["an", "a", "the"]) == 1
+    assert benchmarks.find_gold("A", ["A", "B"], ["B", "A"]) == 0
     with pytest.raises(ValueError, match="text or its place"):
-        choice.gold_of("A", None, ["B", "A"])
+        benchmarks.find_gold("A", None, ["B", "A"])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_a_letter_that_is_also_a_choice():
 def test_of_a_published_folder_the_split_that_lm_eval_scores(answered, unanswered, scored, tmp_path, capsys):
     for name in f"{answered} {unanswered}".split():
         write_jsonl(tmp_path / name, [{"question": "q", "choices": OPTIONS, "label": 1 if name in answered else None}])
-    assert [case.item.origin for case in choice.read_cases([str(tmp_path)])] == [f"{tmp_path / scored}:1"]
+    assert [case.item.location for case in benchmarks.read_cases([str(tmp_path)])] == [f"{tmp_path / scored}:1"]
     assert "scoring the" in capsys.readouterr().out
 
 
@@ -139,7 +138,7 @@ def test_cmmlu_and_ceval_folders_with_contamination(scored, suffix, trained, dat
     result = evaluate(tmp_path, "choice", trained, *options, "--train_data", data)
     assert list(result["by_task"]) == ["exam/art"] and result["clean"]["n"] == 2
     assert [item["contaminated"] for item in result["items"]] == [True, False, False]
-    cases = choice.read_cases([str(tmp_path / "exam")], shots=1, letters=True)
+    cases = benchmarks.read_cases([str(tmp_path / "exam")], shots=1, letters=True)
     listed = "\nA. 甲\nB. 乙\nC. 丙\nD. 丁\n答案："
     assert cases[1].options[0][0] == f"例题{listed} C\n\n新的问题{listed}"
 

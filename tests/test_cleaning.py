@@ -4,12 +4,10 @@ import time
 import pytest
 from helpers import CHINESE, ENGLISH, sample_documents
 
-import cleaning
-import dedup
-import filters
-import privacy
-from config.settings import Corpus
-from support.kinds import declared, kind_of
+import prepare
+from config.settings import CorpusConfig
+from support import cleaning, paragraphs, privacy
+from support.kinds import classify_text, declared
 
 # For each cleaner: text that must stay although it looks like that cleaner's business, and (dirty, clean) pairs.
 TRUE = {
@@ -89,11 +87,11 @@ def test_a_text_about_markup_keeps_its_entities():
 
 def test_kinds_are_told_without_a_file_name():
     samples = sample_documents()
-    assert {kind_of(text) for text in samples["code"]} == {"code"}
-    assert {kind_of(text) for text in [*CHINESE, ENGLISH]} == {"prose"}
-    assert kind_of(f"{ENGLISH}\nimport pandas\n{ENGLISH}\n{ENGLISH}") == "prose"
-    assert kind_of(samples["code"][0] + '"""\n```\nx\n```\n"""') == "code"
-    assert kind_of(f"<div><p>{ENGLISH}</p></div>") == "html"
+    assert {classify_text(text) for text in samples["code"]} == {"code"}
+    assert {classify_text(text) for text in [*CHINESE, ENGLISH]} == {"prose"}
+    assert classify_text(f"{ENGLISH}\nimport pandas\n{ENGLISH}\n{ENGLISH}") == "prose"
+    assert classify_text(samples["code"][0] + '"""\n```\nx\n```\n"""') == "code"
+    assert classify_text(f"<div><p>{ENGLISH}</p></div>") == "html"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +161,12 @@ def test_splitting_loses_nothing(seed):
 def test_no_pattern_takes_quadratic_time(unit):
     """A quadratic pattern takes minutes on this, and a linear one a fraction of a second."""
     text, started = "x ://\n" + unit * (200_000 // len(unit)), time.process_time()
-    kind_of(text[6:])
+    classify_text(text[6:])
     text = cleaning.clean_prose(text + ".", [])
-    filters.judge(text, False, Corpus()), privacy.mask(text), privacy.mask(text, True), dedup.paragraphs(text)
+    (
+        prepare.apply_rules(text, False, CorpusConfig()),
+        privacy.mask(text),
+        privacy.mask(text, True),
+        paragraphs.edge_paragraphs(text),
+    )
     assert time.process_time() - started < 10

@@ -6,7 +6,7 @@ from helpers import ROOT
 
 import config
 from config.settings import Evaluate, Prepare, Pretrain
-from errors import UserError
+from support.errors import UserError
 
 
 def parse(*argv):
@@ -89,3 +89,15 @@ def test_help_and_typos_are_answered_without_torch(script, flag, status):
     result = subprocess.run(argv, capture_output=True, text=True)
     assert result.returncode == status and "Traceback" not in result.stderr
     assert " torch\n" not in result.stderr and " config\n" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        (Pretrain, "config/1b.py --head_dim 0 --rope_theta 0.0 --anneal_seq_len 0 --deterministic auto --init="),
+        (Evaluate, "rules m --temperature -1 --limit 0 --seq_len 0 --judge="),
+    ],
+)
+def test_each_documented_spelling_of_unset_is_none(kind, flags):
+    settings = config.parse(kind, "", flags.split())
+    assert {getattr(settings, word.strip("-=")) for word in flags.split() if word.startswith("--")} == {None}

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from helpers import CASES, words, write_jsonl
 
-import conversations
-from conversations import Example, Notes
-from errors import UserError
-from support import chat_rows
+import finetune
+from support import chat_rows, conversations
+from support.conversations import Example, Notes
+from support.errors import UserError
 
 SYSTEM, Q, A = (
     {"role": role, "content": text} for role, text in (("system", "S"), ("user", "Q\nI"), ("assistant", "A"))
@@ -128,7 +128,7 @@ def test_by_default_a_chat_is_kept_whole_or_left_out():
     personal, notes = read_case("personal")
     with pytest.raises(UserError, match="3 of the 4 rows.*--mask_personal true.*--mask_personal false"):
         chat_rows.screen(personal, None, [], notes)
-    assert chat_rows.screen(personal[:2], None, [], notes := Notes()) == personal[1:2]
+    assert chat_rows.screen(personal[::2], None, [], notes := Notes()) == personal[2:3]
     assert "personal.jsonl:1): it holds personal data" in str(notes)
     assert chat_rows.screen(personal, False, [], notes) == personal
     assert "13912345678" not in str(chat_rows.screen(personal, True, [], notes))
@@ -197,7 +197,7 @@ def test_shared_text_makes_no_duplicates_and_real_ones_are_found():
 
     texts = [("".join(words("zh", 12, rng)), "".join(words("en", 60, rng))) for _ in range(300)]
     examples = [example(*pair) for pair in texts] + [example(texts[7][0], texts[7][1] + "indeed")]
-    assert chat_rows.near_copies(examples).tolist() == [*range(300), 7]
+    assert finetune.near_copies(examples).tolist() == [*range(300), 7]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -7,11 +7,11 @@ import pytest
 from datasketch import MinHash
 from helpers import CHINESE, ENGLISH, words
 
-import contamination
-import dedup
-import selection
-from config.settings import Corpus
-from ngrams import ngram_hashes
+import prepare
+from config.settings import CorpusConfig
+from support import contamination
+from support.jobs import Batch
+from support.ngrams import ngram_hashes
 
 
 def shingles(text):
@@ -38,7 +38,7 @@ def planted(kind, similarity, count, rng):
 
 
 def originals(texts):
-    return dedup.near_duplicates(dedup.signatures(texts), np.arange(len(texts)), 0.8)
+    return prepare.near_duplicates(prepare.minhash(texts), np.arange(len(texts)), 0.8)
 
 
 def test_vectorised_shingles_are_the_plain_ones():
@@ -61,7 +61,7 @@ def test_planted_pairs_against_exact_jaccard(kind, similarity, least, most):
 def test_the_estimate_is_as_good_as_datasketchs():
     ours, theirs = [], []
     for pair in planted("en", 0.7, 150, random.Random(1)):
-        first, second = dedup.signatures(pair)
+        first, second = prepare.minhash(pair)
         sketches = MinHash.bulk([[shingle.encode() for shingle in shingles(text)] for text in pair], num_perm=128)
         ours.append((first == second).mean() - jaccard(*pair))
         theirs.append(sketches[0].jaccard(sketches[1]) - jaccard(*pair))
@@ -84,8 +84,8 @@ def test_short_texts_do_not_match_each_other():
 def test_only_paragraphs_at_an_end_can_go():
     def left(*paragraphs):
         text = "\n\n".join(paragraphs)
-        repeats = [(start, end) for start, end in dedup.paragraphs(text) if ENGLISH in text[start:end]]
-        return dedup.trimmed(text, repeats).split("\n\n")
+        repeats = [(start, end) for start, end in paragraphs.edge_paragraphs(text) if ENGLISH in text[start:end]]
+        return paragraphs.trimmed(text, repeats).split("\n\n")
 
     own = CHINESE[0].partition("\n")[0]
     assert left(ENGLISH, ENGLISH, own, ENGLISH) == [own]
@@ -110,7 +110,7 @@ def test_a_planted_item_is_found_in_any_format_and_a_phrase_of_it_is_not(kind):
     stock = text(7)
     items = [[stock + text(rng.randint(3, 30)), *(text(rng.randint(1, 6)) for _ in range(4))] for _ in range(100)]
     items += [[text(3), *(text(2) for _ in range(4))] for _ in range(20)]
-    index, leaks, harmless = contamination.index_of(items, [""] * len(items)), [], [text(40) + stock + text(40)]
+    index, leaks, harmless = contamination.build_index(items, [""] * len(items)), [], [text(40) + stock + text(40)]
     for question, *choices in items:
         label = rng.choice(["\n{}. ", "（{}）", " {}、"])
         listed = "".join(label.format(letter) + c for letter, c in zip("ABCD", rng.sample(choices, 4), strict=True))
@@ -123,7 +123,7 @@ def test_a_planted_item_is_found_in_any_format_and_a_phrase_of_it_is_not(kind):
 def test_a_long_question_or_half_a_passage_is_a_leak_alone():
     rng = random.Random(0)
     passage = words("en", 200, rng)
-    index = contamination.index_of([[ENGLISH, "Soup"], ["Who is meant?", "".join(passage)]], ["", ""])
+    index = contamination.build_index([[ENGLISH, "Soup"], ["Who is meant?", "".join(passage)]], ["", ""])
     texts = [ENGLISH, "".join(passage[50:170]), "".join(passage[:30]), "Who is meant?"]
     assert contamination.overlaps(index, texts) == {0: {0}, 1: {1}}
 
@@ -136,13 +136,15 @@ def test_deciding_takes_under_300_bytes_a_document(tmp_path):
         table.tofile(tmp_path / "signatures")
         rng.integers(2**63, size=count, dtype=np.uint64).tofile(tmp_path / "paragraphs")
         tracemalloc.start()
-        summary = np.ones(count, selection.SUMMARY)
+        summary = np.ones(count, prepare.SUMMARY)
         summary["hash"] = np.arange(count)
-        original = selection.decide(summary, [selection.Batch("s", "", slice(0, count), 0)], tmp_path, Corpus())
+        original = prepare.deduplicate_and_split(
+            summary, [Batch("s", "", slice(0, count), 0)], tmp_path, CorpusConfig()
+        )
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(np.unique(original)) == count // 10
         return used
 
-    dedup.banding(0.8)
+    prepare.banding(0.8)
     assert (peak(40_000) - peak(20_000)) / 20_000 < 300

@@ -6,9 +6,9 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-import documents
-from config.settings import Reading
-from errors import UserError
+from config.settings import InputConfig
+from support import documents
+from support.errors import UserError
 
 TEXTS = ['第一篇，"quoted"; and\nbroken', "second\u2028one", "third"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -30,7 +30,7 @@ FILES = {
 
 
 def read(path, bad=None, **options):
-    return [raw.document.text for raw in documents.read_documents(file_at(path), Reading(**options), bad)]
+    return [raw.document.text for raw in documents.read_documents(file_at(path), InputConfig(**options), bad)]
 
 
 def file_at(path):
@@ -115,7 +115,7 @@ def test_a_few_bad_records_are_listed_and_many_stop_the_run(tmp_path):
 
 def test_lone_surrogates_go_and_the_url_is_only_hashed(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\\ud83db", "url": "https://example.com/x"}')
-    ((_, _, document),) = documents.read_documents(file_at(tmp_path / "a.jsonl"), Reading())
+    ((_, _, document),) = documents.read_documents(file_at(tmp_path / "a.jsonl"), InputConfig())
     assert document.text == "ab" and len(document.url_hash) == 16 and "example" not in str(document)
 
 

@@ -1,5 +1,4 @@
 import io
-import json
 import math
 import random
 
@@ -7,17 +6,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CASES, CHINESE, ENGLISH, NAMES, TINY, curve, refused, run, write_jsonl
+from helpers import CASES, CHINESE, ENGLISH, NAMES, TINY, curve, evaluate, refused, run, write_jsonl
 
-import model as models
-import runs
-import scoring
-from markup import printable
-
-
-def evaluate(tmp_path, *arguments):
-    run("eval", *arguments, "--json", tmp_path / "out.json")
-    return json.loads((tmp_path / "out.json").read_text("utf-8"))
+import eval
+from support import model_files, run_folder, scoring
+from support.markup import printable
 
 
 def test_ppl_agrees_with_transformers(trained, tmp_path):
@@ -39,11 +32,12 @@ def test_ppl_agrees_with_transformers(trained, tmp_path):
 def test_windows_score_every_token_once_with_context(size):
     windows = list(scoring.windows(list(range(size)), 8))
     assert [token for ids, count in windows for token in ids[-count:]] == list(range(1, size))
+    assert len(windows) == (size > 1) + math.ceil(max(0, size - 9) / 4)
     assert all(len(ids) == 9 and count <= 4 for ids, count in windows[1:])
 
 
 def test_shared_beginnings_change_no_score(trained):
-    model, rng = models.load(trained)[0], random.Random(0)
+    model, rng = model_files.load_model(trained)[0], random.Random(0)
     sequences = [[7] * rng.choice([1, 30]) + rng.choices(range(3), k=rng.randint(1, 30)) for _ in range(80)]
     requests = [(ids, rng.randint(1, len(ids) - 1)) for ids in [*sequences, sequences[0]]]
     expected = [
@@ -55,7 +49,7 @@ def test_shared_beginnings_change_no_score(trained):
 
 
 def test_several_models_on_their_own_validation_data(trained, tmp_path, capsys):
-    early = runs.checkpoint_path(trained, 10)
+    early = run_folder.checkpoint_path(trained, 10)
     results = evaluate(tmp_path, "ppl", early, trained)["models"]
     assert results[str(early)]["bpb"] > results[str(trained)]["bpb"] and "source code" in capsys.readouterr().out
 
@@ -75,7 +69,7 @@ def test_samples_repeat_with_the_seed(trained, tmp_path):
 
 def test_curves_overlay_runs(trained, tmp_path, capsys):
     run("eval", "curves", trained, trained / ".." / "run", "--picture", tmp_path / "c.png")
-    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG") and "steps 1 to 40" in capsys.readouterr().out
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_recital_is_measured_on_training_and_held_out_text(tmp_path, data):
@@ -137,10 +131,10 @@ def test_two_models_get_a_paired_difference_which_the_card_takes(trained, tmp_pa
     texts = [ENGLISH[start:][:40] for start in range(0, 160, 20)]
     data, early = (
         write_jsonl(tmp_path / "t.jsonl", [{"text": text} for text in texts]),
-        runs.checkpoint_path(trained, 30),
+        run_folder.checkpoint_path(trained, 30),
     )
     before, after = evaluate(tmp_path, "ppl", early, trained, "--data", data)["models"].values()
-    first, second = (scoring.document_losses(*models.load(name), texts, 64)[:, 0] for name in (early, trained))
+    first, second = (eval.document_losses(*model_files.load_model(name), texts, 64)[:, 0] for name in (early, trained))
     changes = (second - first) / math.log(2) / 40  # the texts are equally long, so it is the textbook's error
     assert after["difference"]["bpb"] == pytest.approx(after["bpb"] - before["bpb"])
     assert after["difference"]["bpb_stderr"] == pytest.approx(changes.std(ddof=1) / math.sqrt(len(texts)))

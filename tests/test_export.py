@@ -10,18 +10,16 @@ from helpers import CHINESE, contents, edit_json, refused, run, sample_documents
 from references import random_reference
 
 import finetune
-import folders
-import model as models
-import runs
 import tokenizer as tokenizing
+from support import model_files, run_folder
 
 
 @pytest.mark.parametrize("shard_bytes", [10**9, 30_000])
 def test_stock_transformers_gives_our_ids_and_logits(shard_bytes, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(model_files, "SHARD_BYTES", shard_bytes)
     run("export", trained, tmp_path / "out")
     assert (tmp_path / "out/model.safetensors.index.json").exists() == (shard_bytes == 30_000)
-    model, tokenizer = models.load(tmp_path / "out")
+    model, tokenizer = model_files.load_model(tmp_path / "out")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     for text in (CHINESE[0], "In 2024,  12345.67 x²", sample_documents()["code"][0]):
         assert theirs(text).input_ids == tokenizer.encode(text)
@@ -43,14 +41,16 @@ def test_gguf_refuses_an_activation_that_llama_cpp_would_ignore(trained, tmp_pat
 
 def test_a_checkpoint_exports_like_the_final_model(trained, tmp_path):
     run("export", trained, tmp_path / "a")
-    run("export", runs.checkpoint_path(trained, 40), tmp_path / "b")
-    torch.testing.assert_close(*(models.load(tmp_path / name)[0].state_dict() for name in "ab"), atol=0, rtol=0)
+    run("export", run_folder.checkpoint_path(trained, 40), tmp_path / "b")
+    torch.testing.assert_close(
+        *(model_files.load_model(tmp_path / name)[0].state_dict() for name in "ab"), atol=0, rtol=0
+    )
 
 
 def test_a_wrong_export_is_caught_and_leaves_nothing(trained, tmp_path, monkeypatch):
-    to_config = folders.to_config
+    to_config = model_files.to_config
     monkeypatch.setattr(
-        folders, "to_config", lambda *arguments: to_config(*arguments) | {"rope_parameters": {"rope_theta": 9}}
+        model_files, "to_config", lambda *arguments: to_config(*arguments) | {"rope_parameters": {"rope_theta": 9}}
     )
     assert "other logits" in refused("export", trained, tmp_path / "out")
     assert [name for name in os.listdir(tmp_path) if not name.endswith(".lock")] == []
@@ -119,8 +119,10 @@ def test_the_audit_holds_back_the_upload_command_until_it_is_clear(tuning_flags,
 
 
 def test_a_qat_models_q4_0_weights_are_those_it_was_trained_with(tuning_flags, tmp_path, monkeypatch):
-    models_built, build = [], finetune.build
-    monkeypatch.setattr(finetune, "build", lambda *arguments: models_built.append(build(*arguments)) or models_built[0])
+    models_built, build = [], finetune.build_model
+    monkeypatch.setattr(
+        finetune, "build_model", lambda *arguments: models_built.append(build(*arguments)) or models_built[0]
+    )
     run("finetune", *tuning_flags, "--method", "qat", "--targets", "q", "v", "up")
     run("export", tmp_path / "run", tmp_path / "out", "--gguf", "q4_0")
     stored = {
@@ -136,7 +138,7 @@ def test_a_qat_models_q4_0_weights_are_those_it_was_trained_with(tuning_flags, t
 
 def test_a_bases_own_stop_token_and_sampling_defaults_reach_the_gguf(data, tmp_path):
     random_reference("mistral", base := tmp_path / "base", data)
-    tokenizer = tokenizing.load(base)
+    tokenizer = tokenizing.load_tokenizer(base)
     tokenizer.backend.add_special_tokens(["<|turn_over|>"])
     tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>", "<|turn_over|>")
     tokenizer.save(base)

@@ -3,8 +3,8 @@ import random
 import pytest
 from helpers import CHINESE, ENGLISH, SMOLLM, sample_documents, words
 
-from config.settings import Corpus
-from filters import judge
+from config.settings import CorpusConfig
+from prepare import apply_rules
 
 GERMAN = "Die Fähre verließ den Hafen kurz nach sechs, als die Stadt noch schlief. An Deck sprach kaum jemand ein Wort."
 JAPANESE = "船は六時すぎに港を出ました。町はまだ眠っていて、甲板では誰もほとんど話しませんでした。"
@@ -19,11 +19,11 @@ MIXED = (
     ("text", "lang"), [(ENGLISH, "en"), (CHINESE[1], "zh"), (CLASSICAL, "zh"), (TABLE, "zh"), (MIXED, "zh")]
 )
 def test_good_prose_passes(text, lang):
-    assert judge(text, False, Corpus()) == (lang, "")
+    assert apply_rules(text, False, CorpusConfig()) == (lang, "")
 
 
 def test_hand_written_code_passes():
-    assert {judge(text, True, Corpus()) for text in sample_documents()["code"]} == {("code", "")}
+    assert {apply_rules(text, True, CorpusConfig()) for text in sample_documents()["code"]} == {("code", "")}
 
 
 @pytest.mark.parametrize(
@@ -44,23 +44,23 @@ def test_hand_written_code_passes():
     ],
 )
 def test_each_rule_drops_its_kind_unless_switched_off(text, code, rule):
-    assert judge(text, code, Corpus())[1] == rule
-    assert judge(text, code, Corpus(skip=[rule]))[1] != rule
+    assert apply_rules(text, code, CorpusConfig())[1] == rule
+    assert apply_rules(text, code, CorpusConfig(skip=[rule]))[1] != rule
 
 
 def test_languages_are_settable():
-    assert judge(GERMAN, False, Corpus(languages=["de"])) == ("de", "")
-    assert judge(CHINESE[0], False, Corpus(languages=["en"])) == ("zh", "language")
+    assert apply_rules(GERMAN, False, CorpusConfig(languages=["de"])) == ("de", "")
+    assert apply_rules(CHINESE[0], False, CorpusConfig(languages=["en"])) == ("zh", "language")
 
 
 def test_blocklist_matches_whole_words_and_chinese_anywhere(tmp_path):
     (tmp_path / "list.txt").write_bytes("\ufeffHarbour\r\n\r\n合作用\r\nc++\r\nour\r\n".encode())
-    settings = Corpus(blocklist=str(tmp_path / "list.txt"))
+    settings = CorpusConfig(blocklist=str(tmp_path / "list.txt"))
     texts = ENGLISH, ENGLISH.replace("harbour", "harbours"), CHINESE[11], CHINESE[0]
-    assert [judge(text, False, settings)[1] for text in texts] == ["blocklisted", "", "blocklisted", ""]
+    assert [apply_rules(text, False, settings)[1] for text in texts] == ["blocklisted", "", "blocklisted", ""]
 
 
 def test_the_perplexity_filter_drops_shuffled_words():
     shuffled = " ".join(random.Random(0).sample(ENGLISH.split(), len(ENGLISH.split())))
-    settings = Corpus(perplexity_model=SMOLLM, max_perplexity=200)
-    assert [judge(text, False, settings)[1] for text in (ENGLISH, shuffled)] == ["", "high_perplexity"]
+    settings = CorpusConfig(perplexity_model=SMOLLM, max_perplexity=200)
+    assert [apply_rules(text, False, settings)[1] for text in (ENGLISH, shuffled)] == ["", "high_perplexity"]

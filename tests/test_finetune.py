@@ -9,23 +9,30 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import CASES, NAMES, contents, curve, edit_json, read_jsonl, refused, rewind, run, shell, write_jsonl
+from helpers import (
+    CASES,
+    NAMES,
+    contents,
+    curve,
+    edit_json,
+    read_jsonl,
+    refused,
+    rewind,
+    run,
+    shell,
+    tuning_task,
+    write_jsonl,
+)
 from references import random_reference
 
-import adapters
-import chat
 import config
-import conversations
 import finetune
-import folders
-import model as models
-import runs
-import tuning
-from architecture import Shape
 from config.settings import Finetune, Sampling
-from parallel import World
-from quantize import NF4
+from model import Shape
+from support import adapters, chat, conversations, model_files, run_folder, tuning_setup
 from support.generation import complete
+from support.parallel import World
+from support.quantize import NF4
 
 CPU = World(torch.device("cpu"))
 METHODS = ["lora", "qlora", "qat", "full"]
@@ -38,19 +45,19 @@ def flags(tuning_flags):
 
 def built(*arguments):
     settings = config.parse(Finetune, "", [*map(str, arguments), "--out_dir", "unused", "--dtype", "float32"])
-    found = folders.find(settings.base)
-    rows = tuning.read_rows(settings, found.tokenizer(), 256)
-    adapter = finetune.adapter_for(found, found.tokenizer(), rows, settings)
-    model = finetune.build(found, adapter, settings, CPU)
+    found = model_files.find_model(settings.base)
+    rows = finetune.read_rows(settings, found.tokenizer(), 256)
+    adapter = tuning_setup.plan_adapter(found, found.tokenizer(), rows, settings)
+    model = finetune.build_model(found, adapter, settings, CPU)
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model, adapter, rows
 
 
 def in_peft(base, model, adapter, folder):
-    trained = {adapters.PREFIX + name: p.data for name, p in model.named_parameters() if p.requires_grad}
+    trained = {name: p.data for name, p in model.named_parameters() if p.requires_grad}
     adapters.write_config(folder, adapter)
-    folders.write_safetensors(folder / adapters.WEIGHTS, trained)
+    model_files.write_adapter_weights(folder, trained)
     return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
 
 
@@ -86,7 +93,7 @@ def test_packed_loss_and_gradients_match_padded_peft(method, family, data, chats
         "--base", tmp_path / "base", "--data", chats, "--method", method, "--activation_checkpointing"
     )
     reference = in_peft(base, model, adapter, tmp_path)
-    objective, report = tuning.loss_of(model, tuning.pack(rows.train[:6], False, CPU.device), None)
+    objective, report = tuning_task("sft", model, rows).loss(finetune.pack(rows.train[:6], CPU.device))
     expected = -log_probabilities(reference, [row.samples[0] for row in rows.train[:6]]).sum()
     ((objective + expected) / report[0, 1]).backward()
     assert report[0].tolist() == pytest.approx(
@@ -105,7 +112,7 @@ def test_dpo_has_the_loss_and_gradients_of_its_definition(data, pairs, tmp_path)
     reference = in_peft(base, model, adapter, tmp_path)
     gains = log_probabilities(reference, samples) - before
     expected = -F.logsigmoid(0.1 * (gains[::2] - gains[1::2])).sum()
-    objective, report = tuning.loss_of(model, tuning.pack(chosen, True, CPU.device), 0.1)
+    objective, report = tuning_task("dpo", model, rows).loss(finetune.pack(chosen, CPU.device))
     (objective + expected).backward()
     assert report[0].tolist() == pytest.approx([expected.item(), 5], rel=1e-4)
     assert_same_gradients(model, reference)
@@ -118,12 +125,12 @@ def test_each_method_learns_resumes_exactly_and_loads_as_trained(method, flags, 
     (first, _), (last, _) = losses = curve(tmp_path / "run", "val_loss", "step")
     assert last < first and [step for _, step in losses] == [4, 8]
     result = tmp_path / "run" / ("model" if method == "full" else "adapter")
-    model, tokenizer = models.load(tmp_path / "run")
-    rows = tuning.read_rows(config.parse(Finetune, "", list(map(str, flags))), tokenizer, 64)
-    assert tuning.validate(model, rows, 0, 64, CPU)["val_loss"] == pytest.approx(last, abs=1e-5)
+    model, tokenizer = model_files.load_model(tmp_path / "run")
+    rows = finetune.read_rows(config.parse(Finetune, "", list(map(str, flags))), tokenizer, 64)
+    assert tuning_task("sft", model, rows).validate()["val_loss"] == pytest.approx(last, abs=1e-5)
     weights = {name: value for name, value in contents(result).items() if name.endswith("safetensors")}
     rewind(tmp_path / "run", 4)
-    assert models.load(tmp_path / "run")[0].shape == model.shape
+    assert model_files.load_model(tmp_path / "run")[0].shape == model.shape
     run("finetune", *flags)
     assert weights and weights.items() <= contents(result).items()
 
@@ -146,14 +153,16 @@ def test_adapters_go_to_peft_and_back(flags, trained, tmp_path):
     ids[0, ::7] = 3
     untuned = base(ids).logits
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")(input_ids=ids).logits
-    torch.testing.assert_close(models.load(tmp_path / "run")[0](ids), theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model_files.load_model(tmp_path / "run")[0](ids), theirs, atol=1e-4, rtol=0)
     assert not torch.allclose(theirs, untuned, atol=0.01)
     options = peft.LoraConfig(
         r=3, lora_alpha=7, target_modules=["q_proj", "down_proj"], init_lora_weights=False, use_rslora=True
     )
     made = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(trained / "model"), options)
     made.save_pretrained(tmp_path / "peft")
-    torch.testing.assert_close(models.load(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model_files.load_model(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0
+    )
     run("finetune", *flags, "--base", tmp_path / "peft", "--out_dir", tmp_path / "further")
     assert adapters.read_config(tmp_path / "further/adapter").rank == 3
     saved = tmp_path / "peft" / adapters.CONFIG
@@ -188,7 +197,7 @@ def test_our_own_base_learns_to_stop(flags, trained, tmp_path):
     run("finetune", *flags, "--epochs", 15, "--lr", 1e-2)
     stops = []
     for name in (trained, tmp_path / "run"):
-        model, tokenizer = models.load(name)
+        model, tokenizer = model_files.load_model(name)
         prompts = [chat.prompt_ids(tokenizer, [{"role": "user", "content": f"{word} unseen"}]) for word in NAMES]
         stops.append(sum(stop for _, stop in complete(model, tokenizer, prompts, Sampling(20, temperature=0.5))))
     assert stops[0] <= 1 and stops[1] >= 7
@@ -252,20 +261,18 @@ def test_an_adapter_outlives_the_checkpoint_it_was_trained_on(flags, trained, tm
     shutil.rmtree(base)
     rewind(tmp_path / "run", 4)
     run("finetune", *flags, "--base", base)
-    assert folders.find(str(tmp_path / "run")).base.record["progress"]["step"] == 10
+    assert model_files.find_model(str(tmp_path / "run")).base.record.progress.step == 10
 
 
 @pytest.mark.parametrize("batch_size", [5, 40])
 def test_resumed_with_other_batch_sizes_each_row_is_still_seen_once_an_epoch(batch_size, flags, tmp_path, monkeypatch):
-    task_of, seen = tuning.task_of, {}
+    batch, seen = finetune.SFT.batch, {}
 
-    def watched(*arguments):
-        task = task_of(*arguments)
-        batch = task.batch
-        task.batch = lambda number: seen.update({number: task.describe_batch(number)}) or batch(number)
-        return task
+    def watched(task, step):
+        seen[step] = task.describe_batch(step)
+        return batch(task, step)
 
-    monkeypatch.setattr(tuning, "task_of", watched)
+    monkeypatch.setattr(finetune.SFT, "batch", watched)
     flags += ["--save_every", 1, "--keep_last", 50]
     run("finetune", *flags)
     unbroken = sum(seen.values(), [])
@@ -277,7 +284,7 @@ def test_resumed_with_other_batch_sizes_each_row_is_still_seen_once_an_epoch(bat
 
 
 def test_a_second_job_is_refused_before_it_opens_the_model(flags, tmp_path):
-    with runs.claimed(tmp_path / "run"):
+    with run_folder.claimed(tmp_path / "run"):
         assert "another job" in refused("finetune", *flags, "--base", tmp_path / "missing")
 
 
@@ -295,7 +302,7 @@ def test_compiling_packed_rows_does_not_grow_with_the_counts_of_samples(flags):
 def test_a_7b_is_fitted_to_the_gpu(method, gigabytes, expected, monkeypatch):
     seven_b = Shape(152_064, 3584, 28, 28, 4, 128, 18_944, 2048, tied=False, family="qwen2")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes * 2**30))
-    settings = finetune.fitted(Finetune(method=method, dtype="bfloat16"), seven_b, World(torch.device("cuda")))
+    settings = tuning_setup.fitted(Finetune(method=method, dtype="bfloat16"), seven_b, World(torch.device("cuda")))
     assert (settings.micro_tokens, settings.activation_checkpointing) == expected and settings.compile
 
 
@@ -304,8 +311,8 @@ def test_weights_say_how_often_an_epoch_has_a_files_rows(flags, tmp_path):
         write_jsonl(tmp_path / f"{f}.jsonl", [{"prompt": f"{f}{n}", "answer": "x"} for n in range(4)]) for f in "abc"
     ]
     settings = Finetune(data=list(map(str, paths)), weights=[2, 0.5, 1], val_share=0)
-    rows = tuning.read_rows(settings, folders.find(str(flags[1])).tokenizer(), 64)
-    seen = Counter(row.origin for number in (0, 1) for row in rows.epoch(number, 0))
+    rows = finetune.read_rows(settings, model_files.find_model(str(flags[1])).tokenizer(), 64)
+    seen = Counter(row.location for number in (0, 1) for row in rows.epoch(number, 0))
     assert seen == {
         f"{path}:{line}": count for path, count in zip(paths, (4, 1, 2), strict=True) for line in range(1, 5)
     }
@@ -319,7 +326,7 @@ def test_the_best_checkpoint_is_kept_and_named_also_after_resuming(flags, chats,
     _, step = min(curve(tmp_path / "run", "val_loss", "step"))
     rewind(tmp_path / "run", 44)
     run("finetune", *flags, "--eval_every", 3)
-    assert list(map(runs.step_of, runs.checkpoints(tmp_path / "run"))) == [step, 44, 48]
+    assert list(map(run_folder.checkpoint_step, run_folder.checkpoints(tmp_path / "run"))) == [step, 44, 48]
     printed = capsys.readouterr().out
     assert printed.endswith(f"step_{step:07}\n")
     assert "chats.jsonl:1): it is in --val_data too" in printed
@@ -352,12 +359,14 @@ def test_more_of_pefts_adapters_load(target, start, family, data, tmp_path):
         parameter.data = 0.2 * torch.randn_like(parameter)
     made.save_pretrained(tmp_path / "peft")
     ids = torch.randint(700, (1, 30))
-    torch.testing.assert_close(models.load(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model_files.load_model(tmp_path / "peft")[0](ids), made(input_ids=ids).logits, atol=1e-4, rtol=0
+    )
 
 
 def test_the_rows_of_every_added_token_in_the_data_are_trained(flags, data, tmp_path):
     random_reference("qwen3", tmp_path / "base", data)
-    backend = folders.find(str(tmp_path / "base")).tokenizer().backend
+    backend = model_files.find_model(str(tmp_path / "base")).tokenizer().backend
     backend.add_tokens(["<think>", "</think>", "<tool_call>"])  # not special, as in Qwen's
     backend.save(str(tmp_path / "base/tokenizer.json"))
     edit_json(tmp_path / "base/tokenizer_config.json", eos_token="<|im_end|>")
@@ -366,4 +375,4 @@ def test_the_rows_of_every_added_token_in_the_data_are_trained(flags, data, tmp_
     more = ["--base", tmp_path / "run", "--data", CASES / "chats/reasoning.jsonl", "--out_dir", tmp_path / "more"]
     run("finetune", *more, *flags[6:])
     assert adapters.read_config(tmp_path / "more/adapter").rows[adapters.HEAD] == [2, 3, 700, 701]
-    assert models.load(tmp_path / "more")[1].start == 0
+    assert model_files.load_model(tmp_path / "more")[1].start == 0

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TINY, curve, refused, rewind, run
 
-import model as models
-from support import fp8
+from support import fp8, model_files
 
 
 @pytest.mark.parametrize("size", [1e-4, 1.0, 1e4])
@@ -34,7 +33,8 @@ def test_training_follows_float32_and_leaves_an_ordinary_model(data, tmp_path):
     for key in ("loss", "val_loss"):
         np.testing.assert_allclose(curve(tmp_path / "fp8", key), curve(tmp_path / "exact", key), rtol=0.01)
     assert (
-        models.load(tmp_path / "fp8")[0].state_dict().keys() == models.load(tmp_path / "exact")[0].state_dict().keys()
+        model_files.load_model(tmp_path / "fp8")[0].state_dict().keys()
+        == model_files.load_model(tmp_path / "exact")[0].state_dict().keys()
     )
     run("export", tmp_path / "fp8", tmp_path / "export")
     rewind(tmp_path / "fp8", 5)

@@ -5,21 +5,18 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, curve, rewind, run, sample_documents, shell
+from helpers import TINY, curve, rewind, run, sample_documents, shell, tuning_task
 from references import random_reference
 
 import config
 import finetune
-import folders
 import model as models
-import scoring
 import tokenizer as tokenizing
 import train
-import tuning
-from chat import Sample
 from config.settings import Finetune, Sampling
-from parallel import World
-from support import generation
+from support import generation, model_files, scoring, tuning_setup
+from support.chat import Sample
+from support.parallel import World
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 GENERATION = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
@@ -30,7 +27,7 @@ needs_bfloat16 = pytest.mark.skipif(GENERATION < (8, 0), reason="this GPU emulat
 def shards(tmp_path_factory):
     """Made without prepare.py, whose libraries a GPU image may lack."""
     folder, texts = tmp_path_factory.mktemp("shards"), sum(sample_documents().values(), [])
-    tokenizer = tokenizing.train(texts, 700)
+    tokenizer = tokenizing.train_bpe(texts, 700)
     tokenizer.save(folder)
     np.concatenate(tokenizer.encode_batch(texts)).astype("<u2").tofile(folder / "a.bin")
     return folder
@@ -85,23 +82,23 @@ def test_two_gpus_follow_the_cpu(flags, on_cpu, tmp_path):
 
 def tuned_gradients(base, options, device):
     """The loss and gradients of four micro-batches, which hold different counts of samples."""
-    world, found, rng = World(torch.device(device)), folders.find(str(base)), random.Random(0)
+    world, found, rng = World(torch.device(device)), model_files.find_model(str(base)), random.Random(0)
     settings = config.parse(Finetune, "", ["--base", "-", "--data", "-", "--out_dir", "-", *options.split()])
-    settings = finetune.fitted(settings, found.shape, world)
+    settings = tuning_setup.fitted(settings, found.shape, world)
     lengths = [[rng.randint(4, 60) for _ in range(count)] for count in (3, 1, 8, 5)]
     bins = [
-        [tuning.Row("", [Sample(rng.choices(range(700), k=n), [False] + [True] * (n - 1))]) for n in members]
+        [finetune.Row("", [Sample(rng.choices(range(700), k=n), [False] + [True] * (n - 1))]) for n in members]
         for members in lengths
     ]
-    rows = tuning.Rows(sum(bins, []), [], False, "")
-    adapter = None if settings.method == "full" else finetune.adapter_for(found, found.tokenizer(), rows, settings)
-    model = finetune.build(found, adapter, settings, world)
+    rows = finetune.Rows(sum(bins, []), [], False, "")
+    adapter = None if settings.method == "full" else tuning_setup.plan_adapter(found, found.tokenizer(), rows, settings)
+    model = finetune.build_model(found, adapter, settings, world)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, parameter in trained.items():  # B starts at zero, which would leave A without a gradient
         parameter.data += 0.01 * torch.randn(parameter.shape, generator=models.seeded(name)).to(device)
     total = 0.0
     for members in bins:
-        objective, _ = tuning.loss_of(model, tuning.pack(members, False, world.device), None)
+        objective, _ = tuning_task("sft", model, rows).loss(finetune.pack(members, world.device))
         objective.backward()
         total += objective.item()
     return total, {name: parameter.grad.cpu() for name, parameter in trained.items()}
@@ -130,7 +127,7 @@ def test_packed_tuning_has_the_cpus_gradients_and_compiles_once(method, options,
 def test_generation_equals_transformers(cuda_graphs, shards, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "GPU_WINDOW", 32)  # so that it takes several graphs
     reference, rng = random_reference("qwen3", tmp_path, shards), random.Random(0)
-    model, tokenizer = models.load(tmp_path, "cuda")
+    model, tokenizer = model_files.load_model(tmp_path, "cuda")
     tokenizer.stop_ids = set(range(0, 700, 40))  # so that rows end at different times
     prompts = [rng.choices(range(700), k=length) for length in (1, 40, 9, 25, 70, 3, 230)]
     sampling = Sampling(max_new_tokens=26, temperature=0, repetition_penalty=1.3, cuda_graphs=cuda_graphs)
@@ -143,13 +140,19 @@ def test_generation_equals_transformers(cuda_graphs, shards, tmp_path, monkeypat
 
 def test_sampled_text_is_the_cpus(on_cpu):
     prompts = [[5, 6, 7], [300], list(range(100, 120))]
-    texts = [generation.complete(*models.load(on_cpu, device), prompts, Sampling(20)) for device in ("cpu", "cuda")]
+    texts = [
+        generation.complete(*model_files.load_model(on_cpu, device), prompts, Sampling(20))
+        for device in ("cpu", "cuda")
+    ]
     assert texts[0] == texts[1]
 
 
 @needs_bfloat16
 def test_bfloat16_decodes_and_scores_as_float32_does(on_cpu):
-    (exact, tokenizer), (model, _) = models.load(on_cpu), models.load(on_cpu, "cuda", torch.bfloat16)
+    (exact, tokenizer), (model, _) = (
+        model_files.load_model(on_cpu),
+        model_files.load_model(on_cpu, "cuda", torch.bfloat16),
+    )
     prompts, rng = [[5, 6, 7], [300], list(range(100, 120))], random.Random(0)
     texts = [list(prompt) for prompt in prompts]
     for row, token in generation.generate(model, tokenizer, prompts, Sampling(20, temperature=0)):
@@ -161,7 +164,7 @@ def test_bfloat16_decodes_and_scores_as_float32_does(on_cpu):
 
 
 def test_a_training_step_waits_for_the_gpu_once(flags, tmp_path, monkeypatch):
-    update, waits = train.update, []
+    update, waits = train.train_step, []
 
     def watched(*arguments):
         with pytest.warns(UserWarning) as seen:
@@ -171,6 +174,6 @@ def test_a_training_step_waits_for_the_gpu_once(flags, tmp_path, monkeypatch):
         waits.append(sum("called a synchronizing" in str(warning.message) for warning in seen))
         return result
 
-    monkeypatch.setattr(train, "update", watched)
+    monkeypatch.setattr(train, "train_step", watched)
     run("train", *flags, "--device", "cuda", "--out_dir", tmp_path)
     assert set(waits[1:]) == {1}

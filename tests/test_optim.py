@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from config.settings import Optimization
-from optim import Optimizer, orthogonalize
-from schedules import rate_at
+from config.settings import OptimConfig
+from support.optim import Optimizer, Rates, orthogonalize
+from train import lr_multiplier
 
 SHAPES = {"model.embed_tokens.weight": (50, 16), "model.norm.weight": (16,)}
 SHAPES |= {"model.layers.0.tall": (40, 16), "model.layers.1.tall": (40, 16), "model.layers.0.wide": (16, 40)}
@@ -14,8 +14,9 @@ def test_updates_match_torchs_optimizers(kind):
     torch.manual_seed(0)
     start = {name: torch.randn(shape) for name, shape in SHAPES.items()}
     ours, theirs = ({name: torch.nn.Parameter(value.clone()) for name, value in start.items()} for _ in range(2))
-    settings = Optimization(optimizer=kind, embedding_scale=2, beta1=0.9, momentum=0.95)
-    optimizer = Optimizer(ours, settings, torch.bfloat16)  # torch's Muon always works in bfloat16
+    settings = OptimConfig(optimizer=kind)
+    rates = Rates(lr=0.01, embedding_scale=2, beta1=0.9, beta2=0.95, momentum=0.95, decay=0)
+    optimizer = Optimizer(ours, settings, rates, torch.bfloat16)  # torch's Muon always works in bfloat16
     embedding, norm, *matrices = theirs.values()
     groups = [{"params": [embedding], "lr": 0.02, "weight_decay": 0.05}, {"params": [norm], "weight_decay": 0}]
     references = [
@@ -43,7 +44,7 @@ def test_orthogonalising_evens_out_the_singular_values():
 
 @pytest.mark.parametrize(("schedule", "before_decay"), [("flat", 1.0), ("cosine", 0.1)])
 def test_the_schedule_rises_holds_and_falls_but_wastes_no_step(schedule, before_decay):
-    settings = Optimization(schedule=schedule, warmup=0.1, decay=0.2)
-    rates = [rate_at(step, 100, settings) for step in range(1, 101)]
+    settings = OptimConfig(schedule=schedule, warmup=0.1)
+    rates = [lr_multiplier(step, 100, settings, decay=0.2) for step in range(1, 101)]
     assert (rates[0], rates[9], rates[79], rates[99]) == pytest.approx((0.1, 1, before_decay, before_decay / 21))
-    assert rates[9:] == sorted(rates[9:], reverse=True) and rate_at(1, 1, Optimization()) > 0
+    assert rates[9:] == sorted(rates[9:], reverse=True) and lr_multiplier(1, 1, OptimConfig(), decay=0.6) > 0

@@ -15,14 +15,24 @@ from contextlib import contextmanager, suppress
 import pytest
 import tokenizers
 import torch
-from helpers import CASES, CHINESE, ENGLISH, SMOLLM, read_jsonl, run, sample_documents, write_jsonl
+from helpers import (
+    CASES,
+    CHINESE,
+    ENGLISH,
+    SMOLLM,
+    evaluate,
+    read_jsonl,
+    run,
+    sample_documents,
+    tuning_task,
+    write_jsonl,
+)
 from references import random_reference
-from test_eval import evaluate
 
-import model as models
 import tokenizer as tokenizing
 from config.settings import Sampling
-from conversations import Fields, Notes, parse_example
+from support import model_files
+from support.conversations import Fields, Notes, parse_example
 from support.generation import complete
 
 pytestmark = pytest.mark.slow
@@ -48,7 +58,7 @@ def llama_text(path, prompt, count):
 
 
 def our_text(folder, prompt, count):
-    model, tokenizer = models.load(folder)
+    model, tokenizer = model_files.load_model(folder)
     return complete(model, tokenizer, [tokenizer.encode(prompt)], Sampling(count, temperature=0))[0][0].strip()
 
 
@@ -63,7 +73,7 @@ def test_llama_cpp_gives_our_ids_and_greedy_text(name, trained, data, tmp_path):
     run("export", source, tmp_path / "out", "--gguf", "f16", "q8_0", "q4_0", "--dtype", "float32")
     path, prompt = tmp_path / "out/model-f16.gguf", ENGLISH[:70]
     for text in TEXTS:
-        assert llama_ids(path, text, tmp_path) == tokenizing.load(tmp_path / "out").encode(text)
+        assert llama_ids(path, text, tmp_path) == tokenizing.load_tokenizer(tmp_path / "out").encode(text)
     assert llama_text(path, prompt, 12) == our_text(tmp_path / "out", prompt, 12) != ""
     for kind in ("q8_0", "q4_0") if name == SMOLLM else ():
         assert "Paris" in llama_text(tmp_path / f"out/model-{kind}.gguf", "The Eiffel Tower is in the city of", 4)
@@ -204,7 +214,7 @@ print(json.dumps([[row.input_ids[0].tolist() for row in inputs], logits.tolist()
     argv, env = [sys.executable, "-c", script, tmp_path / "out", json.dumps(TEXTS)], os.environ.copy()
     env["PYTHONPATH"] = env["TRANSFORMERS_4"]
     ids, logits = json.loads(subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=True).stdout)
-    model, tokenizer = models.load(tmp_path / "out")
+    model, tokenizer = model_files.load_model(tmp_path / "out")
     assert ids == tokenizer.encode_batch(TEXTS) and model.shape.rope_theta == 50_000
     torch.testing.assert_close(model(torch.tensor([ids[0][:64]])), torch.tensor(logits), atol=1e-4, rtol=0)
 
@@ -213,7 +223,8 @@ def test_the_dpo_loss_is_trls(data, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     import transformers
 
-    import tuning
+    import finetune
+    from support.chat_rows import Rows, to_rows
 
     start = random_reference("qwen3", tmp_path / "start", data)
     policy = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
@@ -221,7 +232,7 @@ def test_the_dpo_loss_is_trls(data, tmp_path):
         parameter.data += 0.02 * torch.randn_like(parameter)
     policy.save_pretrained(tmp_path / "policy")
     # TRL also trains the line break after the end token, so this template has none.
-    tokenizer = tokenizing.load(data)
+    tokenizer = tokenizing.load_tokenizer(data)
     tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>\\n", "<|im_end|>")
     tokenizer.save(tmp_path / "policy")
     turns = [
@@ -236,13 +247,12 @@ def test_the_dpo_loss_is_trls(data, tmp_path):
     rows = datasets.Dataset.from_list(records)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "policy")
     trainer = trl.DPOTrainer(policy, start, arguments, train_dataset=rows, eval_dataset=rows, processing_class=theirs)
-    pairs, world = (
-        tuning.encoded([parse_example(Fields(record)) for record in records], tokenizer, 256, Notes()),
-        tuning.World(torch.device("cpu")),
+    pairs = to_rows([parse_example(Fields(record)) for record in records], tokenizer, 256, Notes())
+    before, after = (
+        tuning_task("dpo", model_files.load_model(tmp_path / name)[0], Rows(pairs, [], True, ""))
+        for name in ("start", "policy")
     )
-    for row, value in zip(
-        pairs, tuning.pair_advantages(models.load(tmp_path / "start")[0], pairs, 999, world), strict=True
-    ):
+    for row, value in zip(pairs, before.score_pairs(pairs), strict=True):
         row.reference = value.item()
-    _, report = tuning.loss_of(models.load(tmp_path / "policy")[0], tuning.pack(pairs, True, world.device), 0.1)
+    _, report = after.loss(finetune.pack(pairs, torch.device("cpu")))
     assert report[0, 0].item() / 3 == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-5)

@@ -16,15 +16,9 @@ from helpers import CASES, CHINESE, ROOT, TINY, contents, refused, rewind, run, 
 from references import FAMILIES, random_reference
 from safetensors.torch import load_file, save_file
 
-import folders
-import model as models
-import prepare
-import recipe
-import runs
-import shards
-from errors import UserError
-from files import digest
-from support import reference
+from support import model_files, recipe, reference, run_folder, shards
+from support.errors import UserError
+from support.files import digest
 
 
 @pytest.fixture
@@ -120,7 +114,7 @@ def test_unfinished_work_outlives_a_change_and_comments_are_no_change(data, raw,
 
     def interrupted():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(prepare, "describe", lambda *_: exec("raise KeyboardInterrupt"))
+            patch.setattr("support.assembly.describe", lambda *_: exec("raise KeyboardInterrupt"))
             run("prepare", *flags)
         return capsys.readouterr().out
 
@@ -153,7 +147,7 @@ def test_an_output_on_a_mount_point(known, data, raw, trained, tmp_path, monkeyp
         run("export", trained, mounts[1], "--overwrite")
     assert shards.read_manifest(mounts[0])["recipe"]["settings"]["min_bytes"] == 900
     shards.check_hashes(mounts[0])
-    assert models.load(mounts[1])[0].shape.width == 32
+    assert model_files.load_model(mounts[1])[0].shape.width == 32
     assert {name for mount in mounts for name in os.listdir(mount) if name.startswith(".")} <= {".onebee.lock"}
 
 
@@ -169,7 +163,7 @@ def test_no_folder_runs_code(own, tmp_path):
     data, _, trained = own
     run("export", trained, tmp_path / "release")
     rewind(trained, 5)
-    for folder in (tmp_path / "release", runs.checkpoint_path(trained, 5)):
+    for folder in (tmp_path / "release", run_folder.checkpoint_path(trained, 5)):
         (folder / ".metadata").write_bytes(pickle.dumps(Planted(tmp_path / "ran")))
         (folder / "checksums.json").write_text(json.dumps({"files": {}, "digest": digest({})}))
         assert "it would run posix.mkdir" in refused("eval", "sample", folder)
@@ -181,13 +175,15 @@ def test_no_folder_runs_code(own, tmp_path):
 def test_the_exports_reference_is_transformers(family, data, tmp_path):
     theirs, ids = random_reference(family, tmp_path / "theirs", data), list(range(100))
     run("export", tmp_path / "theirs", tmp_path / "out", "--dtype", "float32")
-    ours = reference.logits(tmp_path / "out", folders.stored(folders.find(str(tmp_path / "out"))), ids)
+    ours = reference.logits(
+        tmp_path / "out", model_files.read_tensors(model_files.find_model(str(tmp_path / "out"))), ids
+    )
     torch.testing.assert_close(ours, theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
 
 
 GATE = {
-    "        norm = RMSNorm if": "        self.gate = Linear(*[shape.width] * 2, False)\n        norm = RMSNorm if",
-    "y.reshape(B, T, -1))": "y.reshape(B, T, -1) * self.gate(x).sigmoid())",
+    "        # QK-norm keeps": "        self.gate = Linear(shape.width, shape.width, False)\n        # QK-norm keeps",
+    "self.o_proj(y)": "self.o_proj(y * self.gate(x).sigmoid())",
 }
 
 
@@ -218,10 +214,10 @@ def test_a_stored_head_is_not_dropped_for_the_tied_one(trained, tmp_path):
     folder = shutil.copytree(trained / "model", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, folder / "model.safetensors")
-    assert models.load(folder)[0].shape.tied
+    assert model_files.load_model(folder)[0].shape.tied
     save_file(weights | {"lm_head.weight": 2 * weights["model.embed_tokens.weight"]}, folder / "model.safetensors")
     with pytest.raises(UserError, match="a head of its own"):
-        models.load(folder)
+        model_files.load_model(folder)
 
 
 def test_exported_weights_follow_the_umask(trained, tmp_path):

@@ -11,8 +11,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, command, curve, rewind, run, shell
 
-import model as models
-import parallel
+from support import model_files, parallel
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def assert_as_one_process(flags, tmp_path, tolerance=1e-4):
     run("train", *flags, "--out_dir", tmp_path / "one")
     for keys in (("loss", "grad_norm", "step"), ("val_loss", "val_bpb")):
         np.testing.assert_allclose(curve(tmp_path / "run", *keys), curve(tmp_path / "one", *keys), atol=tolerance)
-    weights = (models.load(tmp_path / name)[0].state_dict() for name in ("run", "one"))
+    weights = (model_files.load_model(tmp_path / name)[0].state_dict() for name in ("run", "one"))
     torch.testing.assert_close(*weights, atol=10 * tolerance, rtol=0)
 
 
@@ -81,8 +80,9 @@ def test_one_rank_is_killed_or_told_to_stop(kind, flags, tmp_path):
 
 
 COUNTING = """
-import collections, json, torch, optim, train
-calls, update, orthogonalize = collections.Counter(), train.update, optim.orthogonalize
+import collections, json, os, torch, train
+from support import optim
+calls, update, orthogonalize = collections.Counter(), train.train_step, optim.orthogonalize
 optim.orthogonalize = lambda stack: calls.update(matrices=len(stack)) or orthogonalize(stack)
 
 def counted(*arguments):
@@ -92,9 +92,9 @@ def counted(*arguments):
     calls.update(event.name for event in profile.events() if event.name.startswith("c10d::"))
     return result
 
-train.update = counted
+train.train_step = counted
 train.main()
-open(f"calls{train.os.environ['RANK']}.json", "w").write(json.dumps(calls))
+open(f"calls{os.environ['RANK']}.json", "w").write(json.dumps(calls))
 """
 
 

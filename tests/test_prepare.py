@@ -28,7 +28,7 @@ def made_up(count, size, seed):
 
 
 def test_shards_hold_exactly_the_clean_documents(data):
-    manifest, tokenizer = json.loads((data / "manifest.json").read_text()), tokenizing.load(data)
+    manifest, tokenizer = json.loads((data / "manifest.json").read_text()), tokenizing.load_tokenizer(data)
     assert max(shard["tokens"] for shards in manifest["train"].values() for shard in shards) == 20_000
     for split, suffix in (("train", ".jsonl"), ("val", ".val.jsonl")):
         assert {name.split("/")[0] for name in manifest[split]} == {"zh", "en", "code"}
@@ -176,10 +176,10 @@ def test_stopped_after_any_write_it_resumes_to_the_same_bytes(larger, tmp_path, 
             raise KeyboardInterrupt
         assert file.suffix in (".chunk", ".progress")
 
-    monkeypatch.setattr(prepare, "store", store_and_stop)
-    monkeypatch.setattr("jobs.store", store_and_stop)
-    monkeypatch.setattr("dedup.PARTITION_ROWS", 100)
-    monkeypatch.setattr(prepare, "ASSEMBLED_AT_ONCE", 1)
+    for module in ("prepare", "support.jobs", "support.pipeline", "support.assembly"):
+        monkeypatch.setattr(f"{module}.store", store_and_stop)
+    monkeypatch.setattr("support.paragraphs.PARTITION_ROWS", 100)
+    monkeypatch.setattr("support.assembly.ASSEMBLED_AT_ONCE", 1)
     while not (tmp_path / "out").exists():
         with contextlib.suppress(KeyboardInterrupt):
             run("prepare", *options, "--workers", 1, "--data", tmp_path / "out")

@@ -6,7 +6,7 @@ import planted
 import pytest
 from helpers import CHINESE, ENGLISH
 
-import privacy
+from support import privacy
 
 ID = "11010519491231002X"  # the worked example of GB 11643
 RANDOM = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xY1zAb"

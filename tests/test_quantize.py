@@ -3,7 +3,7 @@ import gguf
 import pytest
 import torch
 
-import quantize
+from support import quantize
 
 
 @pytest.mark.parametrize("shape", [(576, 576), (192, 576), (7, 50)])

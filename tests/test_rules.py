@@ -2,14 +2,11 @@ import json
 import shutil
 
 import pytest
-from helpers import CASES, SMOLLM, edit_json, read_jsonl, refused, write_jsonl
-from test_eval import evaluate
+from helpers import CASES, SMOLLM, edit_json, evaluate, read_jsonl, refused, write_jsonl
 
-import model as models
-import rules
-from chat import split_reasoning
-from support import judging
+from support import checks, judging, model_files
 from support.api import Reply
+from support.chat import split_reasoning
 
 CALL = {"name": "f", "arguments": {"a": "x", "b": [1]}}
 
@@ -37,15 +34,18 @@ CALL = {"name": "f", "arguments": {"a": "x", "b": [1]}}
     ],
 )
 def test_each_check(check, good, bad):
-    case = rules.parse_cases({"prompt": "p"} | check, False, set())[0]
-    assert rules.failures(case, good, True) == [] and len(rules.failures(case, bad, True)) == 1
-    assert rules.failures(case, good, False) == ["did_not_stop"]
+    case = checks.parse_cases({"prompt": "p"} | check, False, set())[0]
+    assert checks.failures(case, good, True) == [] and len(checks.failures(case, bad, True)) == 1
+    assert checks.failures(case, good, False) == ["did_not_stop"]
 
 
-def test_gibberish_fails_and_a_sample_is_written_for_review(trained, tmp_path):
-    options = ["--review", tmp_path / "review.md", "--review_size", 3, "--max_new_tokens", 20]
+def test_gibberish_fails_and_a_sample_is_written_for_review(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("eval.complete", lambda model, tokenizer, prompts, _: [("qzx vbn", True)] * len(prompts))
+    options = ["--review", tmp_path / "review.md", "--review_size", 3]
     result = evaluate(tmp_path, "rules", trained, *options)
-    assert result["pass_rate"] == 0 and len(result["by_category"]) == 5
+    assert result["pass_rate"] == 0
+    assert set(result["failures"]) - {"prompt_too_long"} <= set(checks.CHECKS)  # it stops, so only a check can fail it
+    assert len(result["by_category"]) == 5
     evaluate(tmp_path, "rules", trained, *options)
     assert (tmp_path / "review.md").read_text("utf-8").count("\n## rules") == 3 and (tmp_path / "review-2.md").exists()
 
@@ -66,8 +66,8 @@ def test_a_bad_file_gets_a_message_and_no_score(rows, message, trained, tmp_path
 
 @pytest.mark.parametrize("row", read_jsonl(CASES / "scoring/replies.jsonl"))
 def test_replies_as_models_write_them(row):
-    (case,) = rules.parse_cases(row, False, set())
-    assert (not rules.failures(case, split_reasoning(row["reply"])[1], True)) == row["passes"]
+    (case,) = checks.parse_cases(row, False, set())
+    assert (not checks.failures(case, split_reasoning(row["reply"])[1], True)) == row["passes"]
 
 
 def test_a_chat_file_is_checked_on_its_calls(trained, tmp_path, monkeypatch):
@@ -97,6 +97,6 @@ def test_a_judges_verdict(text, verdict):
 
 
 def test_a_local_judge_gives_the_likelier_verdict():
-    model, tokenizer = models.load(f"{SMOLLM}-Instruct")
+    model, tokenizer = model_files.load_model(f"{SMOLLM}-Instruct")
     prompts = [[{"role": "user", "content": f"Repeat this word and nothing else: {word}"}] for word in ("PASS", "FAIL")]
     assert judging.local_verdicts(model, tokenizer, prompts) == [True, False]

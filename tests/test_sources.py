@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlparse
 import pytest
 from helpers import command, read_jsonl, shell
 
-import sources
-from errors import UserError
+from support import sources
+from support.errors import UserError
 
 
 def test_files_are_grouped_into_sources(tmp_path):

@@ -9,10 +9,10 @@ import tokenizers
 import transformers
 from helpers import CASES, ROOT
 
-import chat
+import finetune
 import tokenizer as tokenizing
-import tuning
 from config.settings import Finetune
+from support import chat
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 QWEN, LLAMA = (None, "<|im_end|>"), ("<|begin_of_text|>", "<|eot_id|>")
@@ -64,7 +64,7 @@ CHATS = {
 
 def both(name, data):
     (bos, eos), _ = FAMILIES[name]
-    backend = tokenizing.load(data).backend
+    backend = tokenizing.load_tokenizer(data).backend
     backend.add_special_tokens([token for token in (bos, eos, "<|start_header_id|>", "<｜Assistant｜>") if token])
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
@@ -89,11 +89,11 @@ def test_ids_are_transformers_and_each_span_starts_where_the_prompt_ends(name, k
     messages, tools = CHATS[kind], TOOLS if kind in ("tools", "two_calls") else None
     if kind in FAMILIES[name][1].split():
         with pytest.raises(ValueError, match="cannot express|refuses"):
-            chat.samples_of(ours, messages, tools or [])
+            chat.to_samples(ours, messages, tools or [])
         return
     turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
     options = {"tools": tools, "date_string": "26 Jul 2024", "return_dict": False}
-    for turn, (prompt, whole) in zip(turns, spans(chat.samples_of(ours, messages, tools or [])), strict=True):
+    for turn, (prompt, whole) in zip(turns, spans(chat.to_samples(ours, messages, tools or [])), strict=True):
         assert prompt == theirs.apply_chat_template(messages[:turn], add_generation_prompt=True, **options)
         expected = theirs.apply_chat_template(messages[: turn + 1], **options)
         if name == "deepseek_r1_distill":
@@ -113,13 +113,13 @@ def test_our_template_has_qwen3s_form(kind, opening, data):
     ours, qwen = both("ours", data)[0], both("qwen3", data)[0]
     ours.chat_template = ours.own_template(thinks=True)
     messages, tools = opening + CHATS[kind], TOOLS if "call" in str(CHATS[kind]) else []
-    assert chat.samples_of(ours, messages, tools) == chat.samples_of(qwen, messages, tools)
+    assert chat.to_samples(ours, messages, tools) == chat.to_samples(qwen, messages, tools)
     assert chat.prompt_ids(ours, messages[:-1], tools, False) == chat.prompt_ids(qwen, messages[:-1], tools, False)
 
 
 def test_mistrals_system_prompt_is_trained_as_it_is_served(data):
     ours, _ = both("mistral_7b_v0_3", data)
-    (sample,) = chat.samples_of(ours, [say("system", "S"), ASK, ANSWER])
+    (sample,) = chat.to_samples(ours, [say("system", "S"), ASK, ANSWER])
     assert chat.marked(ours, sample) == "<s>[INST] S\n\nWeather?[/INST]⟦ 下雨。</s>⟧"
 
 
@@ -135,19 +135,19 @@ def test_thinking_can_be_switched_off_and_is_no_part_of_the_answer(name, data):
 
 
 def test_an_overlong_chat_is_rendered_once(data, monkeypatch):
-    tokenizer, render, lengths = tokenizing.load(data), chat.render, []
+    tokenizer, render, lengths = tokenizing.load_tokenizer(data), chat.render, []
     monkeypatch.setattr(chat, "render", lambda *arguments: lengths.append(len(arguments[1])) or render(*arguments))
     with pytest.raises(ValueError, match="longer than"):
-        chat.samples_of(tokenizer, [ASK, ANSWER] * 1000, seq_len=2048)
+        chat.to_samples(tokenizer, [ASK, ANSWER] * 1000, seq_len=2048)
     assert lengths == [1999, 2000]
 
 
 def test_a_stored_model_keeps_its_template_until_its_chats_need_more(chats):
-    tokenizer = tokenizing.load(ROOT / "tests/format_1/tuned")
+    tokenizer = tokenizing.load_tokenizer(ROOT / "tests/format_1/tuned")
     stored = tokenizer.chat_template
-    tuning.read_rows(Finetune(data=[str(chats)]), tokenizer, 2048)
+    finetune.read_rows(Finetune(data=[str(chats)]), tokenizer, 2048)
     assert tokenizer.chat_template == stored
-    rows = tuning.read_rows(Finetune(data=[str(CASES / "chats/tools.jsonl")]), tokenizer, 2048)
+    rows = finetune.read_rows(Finetune(data=[str(CASES / "chats/tools.jsonl")]), tokenizer, 2048)
     assert len(rows.train) == 3
     assert '⟦<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}' in chat.marked(
         tokenizer, rows.train[0].samples[0]
@@ -156,7 +156,7 @@ def test_a_stored_model_keeps_its_template_until_its_chats_need_more(chats):
 
 def llama_like(data, **end):
     """With a BOS that it adds, </s>, and none of our control tokens."""
-    layout = json.dumps(tokenizing.load(data).layout)
+    layout = json.dumps(tokenizing.load_tokenizer(data).layout)
     for old, new in {"<|endoftext|>": "</s>", "<|pad|>": "<s>", "<|im_start|>": "<a>", "<|im_end|>": "<b>"}.items():
         layout = layout.replace(old, new)
     backend = tokenizers.Tokenizer.from_str(layout)
@@ -168,7 +168,7 @@ def llama_like(data, **end):
 def test_a_base_that_was_pretrained_with_a_bos_is_tuned_with_it(data):
     backend = llama_like(data, normalized=True)
     backend.normalizer = tokenizers.normalizers.Prepend("▁")  # with that, early Llama 2 files miss </s> after a word
-    (sample,) = chat.samples_of(tokenizing.Tokenizer(backend, {"bos_token": "<s>"}), CHATS["plain"])
+    (sample,) = chat.to_samples(tokenizing.Tokenizer(backend, {"bos_token": "<s>"}), CHATS["plain"])
     assert (sample.ids[0], sample.ids.count(1), sample.ids[-1]) == (1, 1, 0)
 
 

@@ -31,7 +31,7 @@ PIECES = [
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_text_comes_back_and_cutting_changes_no_id(data, seed):
-    tokenizer, text = tokenizing.load(data), "".join(random.Random(seed).choices(PIECES, k=4000))
+    tokenizer, text = tokenizing.load_tokenizer(data), "".join(random.Random(seed).choices(PIECES, k=4000))
     ids = tokenizer.encode(text)
     assert ids == tokenizer.backend.encode(text).ids
     assert [index for piece in tokenizing.cut(text, 1) for index in tokenizer.encode(piece)] == ids
@@ -40,7 +40,7 @@ def test_any_text_comes_back_and_cutting_changes_no_id(data, seed):
 
 @pytest.mark.parametrize("kind", ["ours", "qwen", "llama3", "smollm"])
 def test_the_bulk_encoder_gives_the_same_ids(kind, data, monkeypatch):
-    layout = tokenizing.load(SMOLLM if kind == "smollm" else data).layout
+    layout = tokenizing.load_tokenizer(SMOLLM if kind == "smollm" else data).layout
     if kind == "qwen":
         layout["normalizer"] = {"type": "NFC"}
     if kind == "llama3":
@@ -58,7 +58,7 @@ def test_the_bulk_encoder_gives_the_same_ids(kind, data, monkeypatch):
 
 
 def test_control_tokens_are_inside_the_vocabulary_and_cannot_be_spelled(data):
-    tokenizer = tokenizing.load(data)
+    tokenizer = tokenizing.load_tokenizer(data)
     controls = {tokenizer.backend.token_to_id(token) for token in tokenizing.CONTROL_TOKENS}
     assert tokenizer.size == 700 and controls == {0, 1, 2, 3}
     assert not controls & set(tokenizer.encode("".join(tokenizing.CONTROL_TOKENS)))
@@ -87,7 +87,7 @@ def test_train_and_check_commands(raw, tmp_path, capsys):
 
 
 def test_the_fingerprint_follows_behaviour_and_not_the_file(data):
-    plain, reformatted, lossy = (tokenizing.load(data).backend for _ in range(3))
+    plain, reformatted, lossy = (tokenizing.load_tokenizer(data).backend for _ in range(3))
     reformatted.normalizer = tokenizers.normalizers.Sequence([])
     lossy.normalizer = tokenizers.normalizers.NFC()
     first, second, third = (tokenizing.Tokenizer(backend).fingerprint for backend in (plain, reformatted, lossy))

@@ -1,49 +1,28 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMOLLM, TINY, contents, curve, read_jsonl, refused, run, shell
+from helpers import ROOT, SMOLLM, TINY, contents, curve, read_jsonl, refused, run, shell, spoil
 
-import batches
 import config
 import model as models
-import monitor
-import pretraining
-import runs
-import shards
 import tokenizer as tokenizing
-from architecture import Shape
+import train
 from config.settings import Pretrain
+from model import Shape
+from support import curves, model_files, monitor, run_folder, shards
+from support.records import read_record
 
 
 @pytest.fixture
 def flags(data, tmp_path):
     return [*TINY, "--data", data, "--out_dir", tmp_path / "run"]
-
-
-def spoil(monkeypatch, steps, change):
-    """Passes the loss of the given steps through `change`."""
-    plain = pretraining.task_of
-
-    def task_of(*arguments):
-        task = plain(*arguments)
-        batch, loss = task.batch, task.loss
-
-        def marked_batch(number):
-            step = batch(number)
-            step.micro_batches = [(number in steps, micro) for micro in step.micro_batches]
-            return step
-
-        task.batch = marked_batch
-        task.loss = lambda marked: change(*loss(marked[1])) if marked[0] else loss(marked[1])
-        return task
-
-    monkeypatch.setattr(pretraining, "task_of", task_of)
 
 
 def test_a_run_learns_and_logs_it(trained):
@@ -52,12 +31,13 @@ def test_a_run_learns_and_logs_it(trained):
     assert rows[0]["loss"] == pytest.approx(math.log(704), abs=0.3) and rows[0]["lr"] > 0
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.7 and set(rows[-1]["val_bpb_by_source"]) == {"zh", "en", "code"}
     assert {"tokens_per_s", "mfu", "memory_gib", "seconds_left", "loss_by_source"} < set(rows[0])
-    assert (trained / "curves.png").stat().st_size > 10_000
+    assert (trained / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert curves.series(rows, "loss")[""][:, ::-1].tolist() == curve(trained, "loss", "step")
 
 
 def test_validation_is_the_plain_loss_of_the_held_out_tokens(flags, data, tmp_path):
     run("train", *flags, "--eval_tokens", 10**6)
-    model, tokenizer = models.load(tmp_path / "run")
+    model, tokenizer = model_files.load_model(tmp_path / "run")
     ids = torch.tensor(np.fromfile(next(data.glob("val/zh.*")), "<u2").astype(int))
     pairs = zip(ids[:-1].split(64), ids[1:].split(64), strict=True)
     nats = torch.cat([torch.nn.functional.cross_entropy(model(x[None])[0], y, reduction="none") for x, y in pairs])
@@ -84,19 +64,19 @@ def test_compiled_steps_match_with_no_graph_break_or_recompile(flags, tmp_path):
     np.testing.assert_allclose(curve(tmp_path / "run"), curve(tmp_path / "eager"), atol=1e-4)
 
 
-def test_without_a_compiler_it_runs_eagerly_and_says_so(flags, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    run("train", *flags, "--compile", "true")
-    assert "running eagerly" in capsys.readouterr().out
+def test_without_a_compiler_it_runs_eagerly_and_says_so(flags):
+    assert "running eagerly" in shell(
+        "train", *flags, "--compile", "true", env=os.environ | {"CXX": "no-such-compiler"}
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_follows_float32_and_keeps_master_weights(dtype, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("train.FP16_START_SCALE", 2.0**30)  # overflows, so the scale has to come down
+    monkeypatch.setattr("support.run.FP16_START_SCALE", 2.0**30)  # overflows, so the scale has to come down
     run("train", *flags, "--dtype", dtype)
     run("train", *flags, "--out_dir", tmp_path / "full")
     np.testing.assert_allclose(curve(tmp_path / "run"), curve(tmp_path / "full"), rtol=0.05)
-    gains = models.load(tmp_path / "run")[0].model.norm.weight
+    gains = model_files.load_model(tmp_path / "run")[0].model.norm.weight
     assert not torch.equal(gains, gains.to(getattr(torch, dtype)).float())
 
 
@@ -113,18 +93,19 @@ def test_mistakes_get_a_remedy(flags, data, tmp_path):
     assert "multiple of seq_len" in refused("train", *flags, "--seq_len", 100)
     assert "kv_heads" in refused("train", *flags, "--kv_heads", 3)
     copy = shutil.copytree(data, tmp_path / "copy")
-    tokenizing.train(["other text"], 300).save(copy)
+    tokenizing.train_bpe(["other text"], 300).save(copy)
     assert "not the tokenizer" in refused("train", *flags, "--data", copy)
-    assert "--tokenizer" in refused("train", *flags, "--tokenizer", copy)
+    assert "was not made with the tokenizer" in refused("train", *flags, "--tokenizer", copy)
     assert "token id" in refused("train", *flags, "--data", data / "train/*.bin", "--tokenizer", copy)
-    assert "--tokenizer" in refused("train", *flags, "--data", data / "train/*.bin")
+    assert "without a manifest need --tokenizer" in refused("train", *flags, "--data", data / "train/*.bin")
+    assert "Did you mean cosine" in refused("train", *flags, "--schedule", "cosin")
     assert not contents(tmp_path / "run")
 
 
 def test_headerless_shards_hold_out_their_tail(flags, data, tmp_path):
     run("train", *flags, "--data", data / "train/code*.bin", "--tokenizer", data / "tokenizer.json")
     assert len(curve(tmp_path / "run")) == 10 and curve(tmp_path / "run", "val_bpb")
-    opened = shards.open_headerless(str(data / "train/code*.bin"), tokenizing.load(data), 0.1)
+    opened = shards.open_headerless(str(data / "train/code*.bin"), tokenizing.load_tokenizer(data), 0.1)
     parts = [stream.read(0, stream.tokens) for split in (opened.train, opened.val) for stream in split.values()]
     assert np.concatenate(parts).tobytes() == b"".join(path.read_bytes() for path in sorted(data.glob("train/code*")))
 
@@ -146,7 +127,7 @@ def test_a_bad_batch_does_not_collapse_the_loss_scale(flags, tmp_path, monkeypat
 def test_non_finite_steps_in_a_row_stop_with_the_last_good_checkpoint(flags, tmp_path, monkeypatch):
     spoil(monkeypatch, range(5, 11), lambda objective, report: (objective * math.inf, report))
     assert "up to step 4" in refused("train", *flags, "--save_every", 1, "--keep_last", 1)
-    assert runs.step_of(runs.newest_sound(tmp_path / "run")) == 4
+    assert run_folder.checkpoint_step(run_folder.newest_sound(tmp_path / "run")) == 4
 
 
 def test_a_spike_names_its_batch_and_one_command_shows_it(flags, data, tmp_path, monkeypatch, capsys):
@@ -157,7 +138,7 @@ def test_a_spike_names_its_batch_and_one_command_shows_it(flags, data, tmp_path,
     run("train", *flags, "--show_step", 25)
     place, shown = event["batch"][0], capsys.readouterr().out
     ids = np.fromfile(data / "train" / place["shard"], "<u2")[place["offset"] :][:20]
-    assert event["step"] == 25 and tokenizing.load(data).decode(ids.tolist()) in shown
+    assert event["step"] == 25 and tokenizing.load_tokenizer(data).decode(ids.tolist()) in shown
 
 
 def test_out_of_memory_says_what_to_change(flags, monkeypatch):
@@ -165,10 +146,17 @@ def test_out_of_memory_says_what_to_change(flags, monkeypatch):
     assert "--micro_batch" in refused("train", *flags)
 
 
-def test_warnings(tmp_path, capsys):
+def test_overfitting_takes_two_rises():
     assert monitor.is_overfitting([(3, 3.0), (2.5, 3.1), (2, 3.2)])
     assert not monitor.is_overfitting([(3, 3.0), (2.5, 3.1), (2, 3.05)])
+
+
+def test_a_spike_stands_out_from_the_noise():
     assert not monitor.is_spike(3.2, deque([3.0, 3.1, 2.9] * 10))
+    assert monitor.is_spike(4.2, deque([3.0, 3.1, 2.9] * 10))
+
+
+def test_a_slow_step_is_logged(tmp_path):
     watcher = monitor.Monitor(tmp_path, monitor.World(torch.device("cpu")), torch.float32, 0, 99, tensorboard=True)
     for step, seconds in enumerate([9, 1, 1, 1.1, 1, 1, 1.2, 3], 1):
         watcher.count(1000, 1, seconds)
@@ -181,14 +169,17 @@ def test_warnings(tmp_path, capsys):
 def test_dry_run_of_the_1b_needs_no_data(tmp_path, capsys):
     run("train", "config/1b.py", "--dry_run", "--gpu", "H100", "--data", tmp_path / "d", "--out_dir", tmp_path / "r")
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("1,197,580,288", "1.44e+20", "128 x 4096", "10.12 GB", "13.3 hours"))
+    assert all(part in printed for part in ("1,197,580,288", "1.44e+20", "128 x 4096", "10.12 GB"))
+    # Published H100 runs of this size reach 46,000 to 55,000 tokens a second (llm-foundry, OLMo-core).
+    hours = float(re.search(r"about (\S+) hours", printed)[1])
+    assert hours == pytest.approx(20e9 / (8 * 50_000) / 3600, rel=0.1)
     assert not os.listdir(tmp_path)
 
 
 def test_a_branch_goes_on_where_its_parent_was(flags, tmp_path):
     flags += ["--mix", "en=1"]  # a branch shares rows among several sources anew, and may round otherwise
     run("train", *flags, "--out_dir", trained := tmp_path / "parent", "--total_tokens", 448 * 40, "--milestones", 10)
-    before, parent = contents(trained), runs.checkpoint_path(trained, 10)
+    before, parent = contents(trained), run_folder.checkpoint_path(trained, 10)
     run("train", *flags, "--branch", parent, "--total_tokens", 448 * 20, "--decay", 0.4, "--warmup", 0, "--width", 999)
     assert curve(tmp_path / "run")[:6] == curve(trained)[10:16]  # same weights, optimizer and unread data
     assert curve(tmp_path / "run", "lr")[-1] < curve(trained, "lr")[19] and contents(trained) == before
@@ -203,17 +194,17 @@ def test_a_cosine_runs_until_the_annealing(flags, tmp_path):
 
 def test_unset_rates_follow_the_rules_and_then_stay_with_the_run(flags, tmp_path):
     def rates(folder):
-        identity = runs.read_record(tmp_path / folder / "model")["identity"]
+        identity = read_record(tmp_path / folder / "model").identity
         return [identity[key] for key in ("lr", "embedding_scale", "beta1", "beta2", "momentum")]
 
     run("train", *flags, "--width", 100, "--head_dim", 8, "--momentum", 0, "--milestones", 3)
     assert rates("run") == [4.5e-3, 5, 0.8, 0.99, 0]
-    parent = runs.checkpoint_path(tmp_path / "run", 3)
+    parent = run_folder.checkpoint_path(tmp_path / "run", 3)
     run("train", *flags, "--branch", parent, "--out_dir", tmp_path / "branch", "--beta1", 0.5)
     run("export", parent, tmp_path / "export")
     run("train", *flags, "--init", tmp_path / "export", "--out_dir", tmp_path / "init")
     assert rates("branch") == [4.5e-3, 5, 0.5, 0.99, 0] and rates("init") == [4.5e-3, 5, 0.8, 0.99, 0.9]
-    large = pretraining.with_rules(config.parse(Pretrain, "", ["config/1b.py"]), None, {})
+    large = train.default_rates(config.parse(Pretrain, "", ["config/1b.py"]), 2048)
     assert (large.lr, large.embedding_scale, large.beta2, large.momentum) == (9.9e-4, 22.6, 0.95, 0.95)
 
 
@@ -243,8 +234,10 @@ def test_init_extends_the_context_on_unread_data(flags, trained, data, tmp_path)
     )
     streams, read = shards.open_prepared(data).train, []
     for folder in (trained, tmp_path / "run"):
-        for phase in map(batches.phase_from_json, runs.read_record(folder / "model")["phases"]):
-            rows = [row for step in range(phase.start, phase.end) for row in batches.rows_of(phase, step + 1, streams)]
+        for phase in read_record(folder / "model").phases:
+            rows = [
+                row for step in range(phase.start, phase.end) for row in train.sample_rows(phase, step + 1, streams)
+            ]
             read += [start + offset for name, start in rows if name == "code/code" for offset in range(phase.seq_len)]
     assert len(read) == len(set(read)) > 10_000
 
@@ -253,8 +246,8 @@ def test_an_open_base_model_can_be_continued(raw, tmp_path):
     run("prepare", "--input", raw / "en.jsonl", "--tokenizer", SMOLLM, "--data", tmp_path / "d", "--workers", 1)
     small = ["--total_tokens", 64, "--batch_tokens", 64, "--lr", 1e-5, "--optimizer", "adamw", "--eval_tokens", 64]
     run("train", *TINY, "--data", tmp_path / "d", "--out_dir", tmp_path / "r", "--init", SMOLLM, *small)
-    assert curve(tmp_path / "r")[0][0] < 5 and models.load(tmp_path / "r")[0].shape.rope_theta == 100_000
-    assert runs.read_record(tmp_path / "r/model")["identity"]["embedding_scale"] == 1
+    assert curve(tmp_path / "r")[0][0] < 5 and model_files.load_model(tmp_path / "r")[0].shape.rope_theta == 100_000
+    assert read_record(tmp_path / "r/model").identity["embedding_scale"] == 1
     shutil.rmtree(tmp_path / "r")
 
 
@@ -262,7 +255,7 @@ def test_an_open_base_model_can_be_continued(raw, tmp_path):
 def test_the_real_1b_takes_optimizer_steps(raw, tmp_path):
     """Needs 17 GiB of memory and 40 GB of disk."""
     shell("prepare", "--input", raw, "--data", tmp_path / "d", "--vocab_size", 2000)
-    backend = tokenizing.load(tmp_path / "d").backend
+    backend = tokenizing.load_tokenizer(tmp_path / "d").backend
     backend.add_special_tokens([f"<|spare_{number}|>" for number in range(65_536 - 2000)])
     backend.save(str(tmp_path / "t.json"))
     small = "--seq_len 64 --anneal 0 --decay 0 --batch_tokens 128 --total_tokens 256 --eval_tokens 64 --log_every 1"

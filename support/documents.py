@@ -1,0 +1,410 @@
+"""The one reader: users' files become records, and records become documents."""
+
+import codecs
+import csv
+import gzip
+import hashlib
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple, NoReturn, TypeVar
+
+from config.settings import InputConfig
+from support.errors import UserError, optional
+from support.kinds import DECLARING_FIELDS, HTML, declared, file_kind
+from support.markup import printable
+
+TABLES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv"}
+ENTRY_FIELDS = ("text", "word", "prompt", "instruction")
+MAX_RECORD_CHARS = 200_000_000
+MAX_ARRAY_CHARS = 2_000_000_000
+TEXT_BLOCK_CHARS = 16_000_000  # longer than any book: a text file past this is a whole corpus
+
+Record = dict[str, Any]
+Row = TypeVar("Row")
+OnBad = Callable[[int, str], None]
+
+
+@dataclass(frozen=True)
+class Input:
+    source: str
+    name: str  # as the user would write it
+    path: str  # where to read it
+    size: int
+
+
+@dataclass
+class Document:
+    text: str
+    source: str
+    lang: str = ""
+    url_hash: str = ""
+
+
+class Raw(NamedTuple):
+    """A document as its file has it. Its `lang` is what the record declares, if anything."""
+
+    location: str  # file:line
+    kind: str  # "prose", "code" or "html", if the record or the file's name says so
+    document: Document
+
+
+class Undecodable(UserError):
+    """A file that is not text in the encoding given."""
+
+
+def open_bytes(path: str) -> Any:
+    if path.startswith("hf://"):
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem().open(path, "rb")
+    return open(path, "rb")
+
+
+def unpacked(raw: IO[bytes], path: str) -> Any:
+    if path.lower().endswith(".gz"):
+        return gzip.GzipFile(fileobj=raw)
+    return io.BufferedReader(ZstdFile(raw, path)) if path.lower().endswith(".zst") else raw
+
+
+def open_text(stream: IO[bytes], encoding: str) -> IO[str]:
+    try:
+        encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    except LookupError:
+        raise UserError(f"unknown --encoding {encoding}. Try utf-8, gb18030, big5 or utf-16.") from None
+    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+
+
+def decoded(text: str) -> str:
+    """Raises UnicodeError if it was read from bytes that did not decode."""
+    if not text.isascii():
+        text.encode()
+    return text
+
+
+def undecodable(path: str, encoding: str, error: UnicodeError) -> Undecodable:
+    """The advice is to convert this one file: --encoding would garble the others."""
+    wide = getattr(error, "object", "")[:2] in ("\udcff\udcfe", "\udcfe\udcff")  # UTF-16's byte order mark
+    what, source = ("UTF-16", "utf-16") if wide else (f"not {encoding} text", "gb18030")
+    return Undecodable(
+        f"{path} is {what}. Save it as UTF-8{'' if wide else '; from GBK'}, with `iconv -f {source} -t utf-8`. "
+        f"Only if every input file is like it, give --encoding {source} instead."
+    )
+
+
+class ZstdFile(io.RawIOBase):
+    """zstandard's own reader takes a file that was cut short for a whole one."""
+
+    def __init__(self, raw: IO[bytes], path: str) -> None:
+        self.chunks, self.pending = self.decompress(raw, optional("zstandard", path)), memoryview(b"")
+
+    @staticmethod
+    def decompress(raw: IO[bytes], zstandard: Any) -> Iterator[bytes]:
+        frame, data = None, b""
+        while data := data or raw.read(1 << 16):
+            frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+            try:
+                yield frame.decompress(data)
+            except zstandard.ZstdError as error:
+                raise EOFError(error) from None
+            frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
+        if frame:
+            raise EOFError("it ends inside a frame")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self.pending = self.pending or memoryview(next(filter(None, self.chunks), b""))
+        count = min(len(buffer), len(self.pending))
+        buffer[:count], self.pending = self.pending[:count], self.pending[count:]
+        return count
+
+
+def refuse(path: str, line: int, reason: str) -> NoReturn:
+    raise UserError(f"{path}, line {line}: {reason}. Fix or remove that record.")
+
+
+def read_records(
+    path: str,
+    columns: Sequence[str],
+    encoding: str = "utf-8",
+    on_bad: OnBad | None = None,
+    on_progress: Callable[[int], Any] = lambda size: None,
+) -> Generator[tuple[int, Record]]:
+    """Yields (line or row number, record with lower-case keys). A file that is no table is one record.
+
+    A CSV file's header is the first row with one of `columns`. Without `on_bad` a bad record is an error.
+    """
+
+    on_bad, position, count = on_bad or partial(refuse, path), 0, 0
+    with open_bytes(path) as raw:
+        try:
+            for line, row in read_rows(raw, path, columns, encoding, on_bad):
+                if isinstance(row, dict):
+                    yield line, {key.strip().lower(): value for key, value in row.items()}
+                else:
+                    on_bad(line, f"a record must be an object with named fields, not {type(row).__name__}")
+                on_progress(raw.tell() - position)
+                position, count = raw.tell(), count + 1
+        except UnicodeError as error:
+            if count:
+                raise UserError(
+                    f"{path} stops being {encoding} text after line {line}. Mend or cut it there."
+                ) from None
+            raise undecodable(path, encoding, error) from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(f"{path} is damaged or cut short ({error}). Fetch it again.") from None
+    if not count:
+        print(f"{path} holds no records")
+
+
+def read_rows(
+    raw: IO[bytes], path: str, columns: Sequence[str], encoding: str, on_bad: OnBad
+) -> Iterator[tuple[int, Any]]:
+    suffix = file_kind(path)
+    if suffix == ".parquet":
+        return parquet_rows(raw, path)
+    if suffix in HTML:
+        return page_rows(unpacked(raw, path), path)
+    text = open_text(unpacked(raw, path), encoding)
+    if suffix in (".csv", ".tsv"):
+        return csv_rows(text, path, columns, on_bad)
+    return json_rows(text, path, on_bad) if suffix in TABLES else text_rows(text, path)
+
+
+def bounded_lines(text: IO[str], path: str) -> Iterator[str]:
+    while line := text.readline(MAX_RECORD_CHARS):
+        if len(line) == MAX_RECORD_CHARS and not line.lstrip().startswith("["):
+            raise UserError(f"{path} has a line of over {MAX_RECORD_CHARS:,} characters. Split that record.")
+        yield line
+
+
+def json_rows(text: IO[str], path: str, on_bad: OnBad) -> Iterator[tuple[int, Any]]:
+    first = True
+    for number, line in enumerate(bounded_lines(text, path), 1):
+        if line.isspace():
+            continue
+        if first and (line.strip() == "{" or line.lstrip().startswith("[")):
+            whole = "\n" * (number - 1) + decoded(line + text.read(MAX_ARRAY_CHARS))
+            if len(whole) > MAX_ARRAY_CHARS:
+                raise UserError(f"{path} is one JSON array of over 2 GB. Save it as JSON lines.")
+            try:
+                value = json.loads(whole, strict=False)
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{path} is not valid JSON: {error}.") from None
+            yield from enumerate(value if isinstance(value, list) else [value], 1)
+            return
+        if first:
+            first, line = False, decoded(line)
+        try:
+            row = json.loads(decoded(line).lstrip("\ufeff"), strict=False)  # files joined by `cat` keep their BOMs
+        except UnicodeError:
+            on_bad(number, "its bytes are not text in the file's encoding")
+        except (ValueError, RecursionError) as error:
+            on_bad(number, f"not valid JSON ({getattr(error, 'msg', 'too large or too deep')})")
+        else:
+            yield number, row
+
+
+def mmlu_header(lines: list[str]) -> list[str]:
+    """MMLU is published with none: a question, four choices and a letter."""
+    for separator in (", ", ",", ";", "\t"):
+        cells = next(filter(None, csv.reader(lines, delimiter=separator[0], skipinitialspace=True)), [])
+        is_item = "".join(cells[5:]).strip() in ("A", "B", "C", "D")
+        if is_item and re.search(f'{separator}"?[A-D]\\W*$', "".join(lines), re.M):
+            return [separator.join(["question", "a", "b", "c", "d", "answer"]) + "\n"]
+    return []
+
+
+def csv_rows(text: IO[str], path: str, columns: Sequence[str], on_bad: OnBad) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    lines = map(decoded, bounded_lines(text, path))
+    top, tabbed = list(islice(lines, 20)), file_kind(path) == ".tsv"
+    added = mmlu_header(top) if "question" in columns else []
+    top = added + top
+    headers = (
+        (number, separator, cells)
+        for number, line in enumerate(top, 1)
+        for separator in ("\t,;|" if tabbed else ",;\t|")  # a lone column has the first
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+        if any(cell.strip().lower() in columns for cell in cells)
+    )
+    skipped, separator, header = next(headers, (0, "", []))
+    if not header:
+        raise UserError(f"{path} has no header row with a column named {' or '.join(columns)}. Add or rename it.")
+    names = [name for cell in header if (name := cell.strip().lower())]
+    if twice := [name for name in columns if names.count(name) > 1]:
+        raise UserError(f"{path} has two columns named {twice[0]}. Rename one.")
+    spaced = f"{separator} " in top[skipped - 1]
+    reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    skipped -= len(added)
+    start = skipped + 1
+    try:
+        for cells in reader:
+            # Tabbed files often have no quoting, and then a stray quote swallows the rows up to the next one.
+            swallowed = [line for cell in cells for line in cell.split("\n")[1:]] if separator == "\t" else []
+            if swallowed and all(line.count("\t") == len(header) - 1 for line in swallowed[:-1] or swallowed):
+                raise csv.Error(
+                    f"a quote opens a cell, and the next {len(swallowed)} lines look like rows of their own"
+                )
+            if "".join(cells[len(header) :]).strip():
+                on_bad(start, f"{len(cells)} cells under {len(header)} column names (is a quote missing?)")
+            elif "".join(cells).strip() and cells != header:
+                yield start, dict(zip(header, cells, strict=False))
+            start = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {start}: broken quoting ({error}). Fix that row, or save as JSON lines."
+        ) from None
+
+
+def parquet_rows(raw: IO[bytes], path: str) -> Iterator[tuple[int, Any]]:
+    arrow, parquet = optional("pyarrow", path), optional("pyarrow.parquet", path)
+    try:
+        batches = parquet.ParquetFile(raw).iter_batches(batch_size=256, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except arrow.ArrowException as error:
+        raise UserError(f"{path} is not a readable Parquet file ({error}). Fetch it again.") from None
+
+
+def page_rows(stream: IO[bytes], path: str) -> Iterator[tuple[int, Any]]:
+    """In the charset that the page declares."""
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
+
+    if len(page := stream.read(MAX_RECORD_CHARS)) == MAX_RECORD_CHARS:
+        raise UserError(f"{path} is a page of over {MAX_RECORD_CHARS:,} bytes. Split it, or leave it out.")
+    if page:
+        charset = str(detect_encoding(page, from_html_meta=True))
+        yield 1, {"text": bytes_to_str(page, charset, errors="replace"), "path": path}
+
+
+def text_rows(text: IO[str], path: str) -> Iterator[tuple[int, Any]]:
+    line = 1
+    while block := text.read(TEXT_BLOCK_CHARS):
+        block += text.readline(TEXT_BLOCK_CHARS)
+        yield line, {"text": decoded(block), "path": path}
+        line += block.count("\n")
+
+
+def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
+    """The lines of a text file, or the records of a table, that are not blank, trimmed."""
+
+    def parse_entry(record: Record) -> str:
+        if not (field := next((field for field in ENTRY_FIELDS if field in record), None)):
+            raise ValueError(f"it has no field named {' or '.join(ENTRY_FIELDS)}")
+        return str(record[field] or "")
+
+    entries = [entry for _, entry in read_converted(path, ENTRY_FIELDS, parse_entry, encoding)]
+    lines = entries if file_kind(path) in TABLES else "".join(entries).split("\n")
+    return [line.strip() for line in lines if line.strip()]
+
+
+def read_converted(
+    path: str,
+    columns: Sequence[str],
+    convert: Callable[[Record], Row],
+    encoding: str = "utf-8",
+    bad: list[tuple[int, str]] | None = None,
+    on_progress: Callable[[int], Any] = lambda size: None,
+) -> Iterator[tuple[int, Row]]:
+    """`convert` raises ValueError on a bad record. Given a list, those are noted there, unless most are bad."""
+    good = 0
+
+    def on_bad(line: int, reason: str) -> None:
+        if bad is None:
+            refuse(path, line, reason)
+        bad.append((line, reason))
+        refuse_if_over(max(good, 1000))
+
+    def refuse_if_over(limit: int) -> None:
+        if bad and len(bad) > limit:
+            raise UserError(
+                f"{path}: {len(bad)} of {len(bad) + good} records are bad; line {bad[0][0]}: {bad[0][1]}. "
+                "Fix the file, or leave it out (prepare.py has --exclude)."
+            )
+
+    for line, record in read_records(path, columns, encoding, on_bad, on_progress):
+        try:
+            row = convert(record)
+        except ValueError as error:
+            on_bad(line, str(error))
+        else:
+            good += 1
+            yield line, row
+    refuse_if_over(good)
+
+
+def strings_at(value: Any, keys: list[str]) -> list[str]:
+    """The texts at a dotted path. A list on the way gives one for each of its items."""
+    if isinstance(value, list):
+        return [text for item in value for text in strings_at(item, keys)]
+    if not keys:
+        return [value] if isinstance(value, str) else []
+    inner = [item for key, item in value.items() if key.lower() == keys[0]] if isinstance(value, dict) else []
+    return strings_at(inner, keys[1:])
+
+
+def extract_text(record: Record, field: str) -> str | None:
+    """`field` is a name, a dotted path such as paragraphs.text, or several joined as in title+content."""
+    if isinstance(record.get(field), str):
+        return record[field]
+    *titles, body = (strings_at(record, part.split(".")) for part in field.split("+"))
+    if not body:
+        return None
+    text = "\n".join(body)
+    first_line = text[:500].lstrip().partition("\n")[0].strip("#= \t\r")
+    return "\n\n".join([*(title for title in chain(*titles) if title.strip() not in ("", first_line)), text])
+
+
+def read_documents(
+    file: Input,
+    reading: InputConfig,
+    bad: list[tuple[int, str]] | None = None,
+    unused: set[str] | None = None,
+    on_progress: Callable[[int], Any] = lambda size: None,
+) -> Iterator[Raw]:
+    """The names of the fields that nothing reads are added to `unused`."""
+    fields = [field.lower() for field in reading.text_field] if file_kind(file.path) in TABLES else ["text"]
+    columns = {field: {field, *(part.split(".")[0] for part in field.split("+"))} for field in fields}
+
+    def convert(record: Record) -> tuple[str, Document]:
+        text = None
+        for field in fields:
+            if found := extract_text(record, field):
+                text = found
+                break
+            text = found if text is None else text
+        if text is None:
+            raise ValueError(f"no text in {' or '.join(fields)} (--text_field may be: {field_names(record)[:200]})")
+        if unused is not None and text and len(unused) < 100:
+            unused.update(record.keys() - columns[field] - DECLARING_FIELDS - {"url"})
+        if not text.isascii():  # lone surrogates are legal in JSON, and crash the tokenizer
+            text = text.encode(errors="ignore").decode()
+        url = str(record.get("url") or "").encode(errors="ignore")
+        url_hash = hashlib.sha256(url).hexdigest()[:16] if url else ""
+        kind, language = declared(record, text)
+        return "code" if field == "code" else kind, Document(text, file.source, language, url_hash)
+
+    names = sorted(set[str]().union(*columns.values()))
+    for line, (kind, document) in read_converted(file.path, names, convert, reading.encoding, bad, on_progress):
+        yield Raw(f"{file.name}:{line}", kind, document)
+
+
+def field_names(record: Record) -> str:
+    """With those one level down, as --text_field spells them."""
+    names = []
+    for key, value in record.items():
+        inner = value[0] if isinstance(value, list) and value else value
+        names += [f"{key}.{name}" for name in inner] if isinstance(inner, dict) else [key]
+    return ", ".join(names)
+
+
+def say_unused(where: str, fields: set[str]) -> None:
+    if fields:
+        print(printable(f"{where}: fields not used: {', '.join(sorted(fields))}"))
