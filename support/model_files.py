@@ -157,6 +157,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 def write_weights(folder: Path, weights: dict[str, Tensor], pattern: str = "model{suffix}.safetensors") -> None:
     from huggingface_hub import save_torch_state_dict
 
+    # A tensor that FSDP has gathered is a view of a padded one, which safetensors refuses.
+    weights = {name: t if t.nbytes == t.untyped_storage().nbytes() else t.clone() for name, t in weights.items()}
     try:
         save_torch_state_dict(weights, folder, filename_pattern=pattern, max_shard_size=SHARD_BYTES)
     except SafetensorError as error:

@@ -82,8 +82,8 @@ def test_short_texts_do_not_match_each_other():
 
 
 def test_only_paragraphs_at_an_end_can_go():
-    def left(*paragraphs):
-        text = "\n\n".join(paragraphs)
+    def left(*parts):
+        text = "\n\n".join(parts)
         repeats = [(start, end) for start, end in paragraphs.edge_paragraphs(text) if ENGLISH in text[start:end]]
         return paragraphs.trimmed(text, repeats).split("\n\n")
 

@@ -292,7 +292,7 @@ def test_compiling_packed_rows_does_not_grow_with_the_counts_of_samples(flags):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     run("finetune", *flags, "--compile", "--micro_tokens", 100, "--epochs", 1)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the MLP and the loss
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 3  # the trial, the MLP and the loss
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,14 @@ def test_products_and_gradients_are_float32s_to_within_the_rounding(size):
     torch.manual_seed(0)
     x, weight, grad = size * torch.randn(2, 16, 48), torch.randn(32, 48), torch.randn(2, 16, 32) / size
     inputs = x.requires_grad_(), weight.requires_grad_()
-    ours, exact = ((y, *torch.autograd.grad(y, inputs, grad)) for y in (fp8.fp8_product(*inputs), F.linear(*inputs)))
+    ours, exact = ((y, *torch.autograd.grad(y, inputs, grad)) for y in (fp8.fp8_linear(*inputs), F.linear(*inputs)))
     for value, expected in zip(ours, exact, strict=True):
         assert 0.02 < (value - expected).norm() / expected.norm() < 0.07
 
 
 def test_a_matrix_of_zeros_gives_zeros_and_still_learns():
     weight = torch.zeros(16, 16, requires_grad=True)
-    y = fp8.fp8_product(torch.ones(16, 16), weight)
+    y = fp8.fp8_linear(torch.ones(16, 16), weight)
     y.sum().backward()
     assert torch.equal(y, torch.zeros(16, 16))
     torch.testing.assert_close(weight.grad, torch.full((16, 16), 16.0))

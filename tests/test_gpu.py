@@ -108,8 +108,8 @@ def tuned_gradients(base, options, device):
 @pytest.mark.parametrize(
     ("method", "options", "graphs"),
     [
-        ("lora", "", 2),
-        ("qlora", "--activation_checkpointing", 2),
+        ("lora", "", 3),
+        ("qlora", "--activation_checkpointing", 3),
         ("qat", "--compile false", 0),
         ("full", "--compile false", 0),
     ],
@@ -120,7 +120,7 @@ def test_packed_tuning_has_the_cpus_gradients_and_compiles_once(method, options,
     assert loss == pytest.approx(expected_loss, rel=2e-3)
     for name, gradient in gradients.items():
         assert (gradient - expected[name]).norm() < 0.06 * expected[name].norm(), name
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs  # the block and the loss
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs  # the trial, the block and the loss
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])

@@ -78,7 +78,7 @@ def test_train_and_check_commands(raw, tmp_path, capsys):
     run("tokenizer", "train", path, "--input", raw, "--vocab_size", 500)
     run("tokenizer", "check", path, "--input", raw)
     printed = capsys.readouterr().out
-    assert all(f"\n{start}" in printed for start in ("zh ", "en ", "code ", "round trip exact"))
+    assert all(f"\n{start}" in printed for start in ("| zh ", "| en ", "| code ", "round trip exact"))
     assert "exists" in refused("tokenizer", "train", path, "--input", raw)
     lossy = tokenizers.Tokenizer.from_file(str(path))
     lossy.normalizer = tokenizers.normalizers.NFKC()

@@ -59,7 +59,8 @@ def test_compiled_steps_match_with_no_graph_break_or_recompile(flags, tmp_path):
     torch._dynamo.reset()
     counters.clear()
     run("train", *flags, "--micro_batch", 3, "--compile", "true", "--eval_every", 3, "--prompts", "a")
-    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 2  # the block and the loss
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 3  # the trial, the block and the loss
     run("train", *flags, "--out_dir", tmp_path / "eager")
     np.testing.assert_allclose(curve(tmp_path / "run"), curve(tmp_path / "eager"), atol=1e-4)
 
