@@ -104,21 +104,23 @@ def document_losses(model: Decoder, tokenizer: Tokenizer, texts: list[str], leng
 
 def answer_losses(model: Decoder, tokenizer: Tokenizer, chats: list[Example], length: int) -> np.ndarray:
     """As document_losses, but of the answers alone, in the model's template: what finetune.py validates on."""
-    owned, sizes = [], []
+    requests: list[scoring.Request] = []
+    owners, sizes = [], []
     for row, example in enumerate(chats):
         try:
             samples = chat.to_samples(tokenizer, example.messages, example.tools)
         except ValueError as error:
             raise UserError(f"{example.location} cannot be scored: {error}.") from None
         for sample in samples:
-            edges = np.flatnonzero(np.diff([False, *sample.trained, False])).tolist()
-            for start, end in zip(edges[::2], edges[1::2], strict=True):
-                owned += [(row, window) for window in scoring.windows(sample.ids[:end], length, start)]
+            for start, end in sample.answers:
+                own = list(scoring.windows(sample.ids[:end], length, start))
+                requests += own
+                owners += [row] * len(own)
         answers = [text for turn in example.messages if chat.is_trained(turn) for text in message_texts(turn)]
         sizes.append(len("".join(answers).encode()))
-    scores, _ = scoring.score(model, [window for _, window in owned])
-    rows, counts = [row for row, _ in owned], [count for _, (_, count) in owned]
-    return np.stack([-np.bincount(rows, scores), np.bincount(rows, counts), sizes], axis=1)
+    scores, _ = scoring.score(model, requests)
+    tokens = [count for _, count in requests]
+    return np.stack([-np.bincount(owners, scores), np.bincount(owners, tokens), sizes], axis=1)
 
 
 def perplexity(rows: np.ndarray) -> Result:
@@ -359,7 +361,7 @@ def recited(model: Decoder, tokenizer: Tokenizer, passages: list[str | Example])
         if isinstance(passage, Example):
             with contextlib.suppress(ValueError):  # then it was not trained on
                 last = chat.to_samples(tokenizer, passage.messages, passage.tools)[-1]
-                start = len(last.ids) - last.trained[::-1].index(False)
+                start, _ = last.answers[-1]
                 ids = last.ids[: start + length]
                 requests.append((ids[-model.shape.max_len :], len(ids) - start))
         elif len(ids := tokenizer.encode(passage)) >= 2 * length:

@@ -284,7 +284,8 @@ def pack(rows: list[Row], device: torch.device) -> Packed:
     )
 
 
-# The objectives. To add one, write a subclass with its own `loss`, and name it in OBJECTIVES.
+# The objectives. To add one, write a subclass and name it in OBJECTIVES. For a loss on pairs, such as IPO or SimPO,
+# subclass DPO and replace `pair_losses` alone: training and validation both follow it.
 
 
 class SFT(Task):
@@ -368,26 +369,35 @@ class SFT(Task):
 
 
 class DPO(SFT):
-    """-log sigmoid(beta * (log-ratio - the starting model's log-ratio)), of the chosen answer over the rejected."""
-
     default_lr = {"adapter": 5e-5, "full": 2e-6}
     needs_pairs = True
 
-    def log_ratios(self, packed: Packed, hidden: Tensor) -> Tensor:
-        """[pairs] of log p(chosen) - log p(rejected), with no gradient."""
+    def margins(self, log_probs: Tensor, reference: Tensor) -> Tensor:
+        """How much more than the starting model this one prefers each chosen answer."""
+        chosen, rejected = log_probs.unbind(1)
+        return self.settings.dpo_beta * (chosen - rejected - reference)
+
+    def pair_losses(self, log_probs: Tensor, lengths: Tensor, reference: Tensor) -> Tensor:
+        """[pairs], from the answers' log-probabilities and lengths, [pairs, 2] each with the chosen one first.
+
+        `reference` [pairs] is the starting model's log p(chosen) - log p(rejected).
+        """
+        return -F.logsigmoid(self.margins(log_probs, reference))
+
+    def log_probs(self, packed: Packed, hidden: Tensor) -> Tensor:
+        """[pairs, 2], with no gradient."""
         losses = self.model.token_losses(hidden, packed.targets)
-        by_sample = torch.stack([part.sum() for part in losses.split(packed.answer_lengths)])
-        return by_sample[1::2] - by_sample[::2]
+        return -torch.stack([part.sum() for part in losses.split(packed.answer_lengths)]).view(-1, 2)
 
     def score_pairs(self, rows: list[Row]) -> Tensor:
-        """The log-ratio of each, on every rank."""
-        ratios = torch.zeros(len(rows), device=self.world.device)
+        """The log-probabilities [pairs, 2] of all, on every rank."""
+        scores = torch.zeros(len(rows), 2, device=self.world.device)
         place = {id(row): index for index, row in enumerate(rows)}
         hide_bar = True if self.world.rank else None
         for packed in tqdm(self.micro_batches(rows), "scoring pairs", leave=False, disable=hide_bar):
-            own = self.log_ratios(packed, self.answer_states(packed))
-            ratios[[place[id(row)] for row in packed.rows]] = own[: len(packed.rows)]
-        return self.world.sum(ratios)
+            own = self.log_probs(packed, self.answer_states(packed))
+            scores[[place[id(row)] for row in packed.rows]] = own[: len(packed.rows)]
+        return self.world.sum(scores).cpu()
 
     def prepare(self) -> None:
         """The reference model is needed only for one number a pair, so no second model is held."""
@@ -395,30 +405,35 @@ class DPO(SFT):
 
         def score() -> list[float]:
             with evaluating(self.model):
-                return self.score_pairs(rows).tolist()
+                chosen, rejected = self.score_pairs(rows).unbind(1)
+            return (chosen - rejected).tolist()
 
-        ratios = tuning_setup.cached_references(score, self.record, self.world)
-        for row, ratio in zip(rows, ratios, strict=True):
-            row.reference = ratio
+        for row, value in zip(rows, tuning_setup.cached_references(score, self.record, self.world), strict=True):
+            row.reference = value
 
     def loss(self, packed: Packed) -> tuple[Tensor, Tensor]:
-        beta, hidden = self.settings.dpo_beta, self.answer_states(packed)
-        references = np.array([row.reference for row in packed.rows] or [0.0], np.float32)
-        margins = beta * (self.log_ratios(packed, hidden) - on_device(references, hidden.device))  # [pairs]
-        losses = -F.logsigmoid(margins)
-        # The derivative by the chosen answer's cross-entropy. By the rejected one's, it has the other sign.
-        slopes = beta * torch.sigmoid(-margins)
-        by_sample = torch.stack([slopes, -slopes], 1).flatten()
-        weights = torch.cat([slope.expand(n) for slope, n in zip(by_sample, packed.answer_lengths, strict=True)])
-        objective, _ = self.weighted_loss(packed, hidden, weights)
-        return objective, self.report(packed, losses)
+        hidden = self.answer_states(packed)
+        lengths = on_device(np.reshape(packed.answer_lengths, (-1, 2)), hidden.device)
+        reference = on_device(np.array([row.reference for row in packed.rows] or [0], np.float32), hidden.device)
+        log_probs = self.log_probs(packed, hidden).requires_grad_()
+        losses = self.pair_losses(log_probs, lengths, reference)
+        # The chain rule in two parts: from the loss to each answer here, and from its tokens on in `weighted_loss`.
+        (slopes,) = torch.autograd.grad(losses.sum(), log_probs)
+        weights = -slopes.flatten().repeat_interleave(lengths.flatten(), output_size=len(hidden))
+        same_gradient, _ = self.weighted_loss(packed, hidden, weights)
+        return same_gradient, self.report(packed, losses.detach())
 
     def validate(self) -> dict[str, Any]:
-        if not self.rows.val:
+        rows = self.rows.val
+        if not rows:
             return {}
-        references = torch.tensor([row.reference for row in self.rows.val])
-        margins = self.settings.dpo_beta * (self.score_pairs(self.rows.val).cpu() - references)
-        return {"val_loss": -F.logsigmoid(margins).mean().item(), "val_accuracy": (margins > 0).float().mean().item()}
+        log_probs = self.score_pairs(rows)
+        lengths = torch.tensor([[sum(sample.trained) for sample in row.samples] for row in rows])
+        reference = torch.tensor([row.reference for row in rows])
+        return {
+            "val_loss": self.pair_losses(log_probs, lengths, reference).mean().item(),
+            "val_accuracy": (self.margins(log_probs, reference) > 0).float().mean().item(),
+        }
 
 
 OBJECTIVES: dict[str, type[SFT]] = {"sft": SFT, "dpo": DPO}  # --objective takes the names

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,14 @@ from tokenizer import BulkEncoder, Tokenizer, draw, load_tokenizer, sampling_rat
 # CODE_RULES below: --skip and the report then know it.
 #
 # `text.whole` is the text, `text.lines` its lines that are not blank, and `text.sample` a few thousand characters of
-# it. `text.counts` has the sample's characters by class; `counts[LETTER:STOP]` are the letters of all scripts.
+# it. `text.counts` has the sample's characters by class: SPACE, LETTER (with digits), HAN, KANA_HANGUL, STOP
+# (punctuation that ends a clause), BROKEN (U+FFFD) and OTHER. `counts[LETTER:STOP]` are the letters of all scripts.
 
-GENERATED = re.compile(r"code generated .*do not edit|auto(?:matically )?-?generated|@generated", re.I)
+GENERATED = re.compile(
+    r"code generated .*do not edit|@generated"
+    r"|(?:^\W*|(?:file|code|module|is|was|been) )auto(?:matically )?-?generated",  # of the file, not of an id in it
+    re.I | re.M,
+)
 RULER = re.compile(r"[-=_*#+|~^:─━═│┃ \t]{4,}")
 
 
@@ -320,7 +325,7 @@ def near_duplicates(signatures: np.ndarray, rows: np.ndarray, threshold: float) 
     A row goes only if it resembles one that stays, so a chain of small edits cannot remove unlike texts.
     """
     everyone = np.arange(len(signatures))
-    related = np.zeros(len(signatures), bool)
+    alike_to_any = np.zeros(len(signatures), bool)
     # Of each row's close partners, only the earliest and the latest are kept: all would be too many.
     earliest = everyone.copy()
     latest = np.full(len(signatures), -1)
@@ -329,7 +334,7 @@ def near_duplicates(signatures: np.ndarray, rows: np.ndarray, threshold: float) 
         np.minimum.at(earliest, later[close], earlier[close])
         np.maximum.at(latest, later[close], earlier[close])
         alike = similarity >= min(RELATED, threshold)
-        related[later[alike]] = related[earlier[alike]] = True
+        alike_to_any[later[alike]] = alike_to_any[earlier[alike]] = True
 
     original = everyone.copy()
     for row in np.flatnonzero(latest >= 0):
@@ -339,8 +344,8 @@ def near_duplicates(signatures: np.ndarray, rows: np.ndarray, threshold: float) 
                 original[row] = keeper
                 break
 
-    suspects = np.flatnonzero(related & (original == everyone))
-    related[:] = False  # again, among those that are kept
+    suspects = np.flatnonzero(alike_to_any & (original == everyone))
+    related = np.zeros(len(signatures), bool)  # among those that are kept
     for later, earlier, similarity in similar_pairs(signatures, suspects, threshold):
         alike = similarity >= min(RELATED, threshold)
         related[later[alike]] = related[earlier[alike]] = True
@@ -442,12 +447,12 @@ def surviving_parts(
     flags_by_document = np.split(flags, np.cumsum(batch.paragraphs)[:-1])
     documents = documents_in_batch(scratch / batch.name)
     for (location, parts), verdict, repeated in zip(documents, batch.verdicts, flags_by_document, strict=False):
-        is_repeat = iter(repeated)
+        is_repeat = iter(repeated)  # a flag for each edge paragraph of each part, in order
         for part in parts:
             if verdict < TRAIN:
                 tally.drop("exact_duplicate" if verdict == EXACT_DUPLICATE else "near_duplicate", part, location)
                 continue
-            spans = [span for span in edge_paragraphs(part) if next(is_repeat)] if repeated.any() else []
+            spans = list(compress(edge_paragraphs(part), is_repeat)) if repeated.any() else []
             text = paragraphs.trimmed(part.text, spans) if spans else part.text
             if text != part.text:
                 if len(text.encode()) < settings.min_bytes:

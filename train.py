@@ -73,7 +73,7 @@ def default_rates(settings: Pretrain, width: int) -> Rates:
         beta1=0.8 if small_batch else 0.9,
         beta2=0.99 if small_batch else 0.95,
         momentum=0.9 if small_batch else 0.95,
-        decay=settings.anneal if settings.schedule == "cosine" else 0.6,  # a cosine has come down by itself
+        decay=0.6 if settings.schedule == "flat" else settings.anneal,  # any other has come down by itself
     )
 
 
@@ -89,19 +89,19 @@ MOST_LANES = 2048  # long lanes leave room for a much longer context later
 
 def advance(cursor: Cursor, rows: int, seq_len: int, tokens: int) -> Cursor:
     """The cursor `rows` sequences later, in a stream of `tokens`."""
-    seed, epoch, lanes, offset, used, last_len = cursor
-    if used and seq_len != last_len:  # a new length starts a new round
-        offset += last_len
-        used = 0
-    left_in_epoch = (tokens // lanes - offset) // seq_len * lanes - used if lanes else 0
-    if rows >= left_in_epoch:
+    if cursor.used and seq_len != cursor.seq_len:  # a new length starts a new round
+        cursor = cursor._replace(offset=cursor.offset + cursor.seq_len, used=0)
+    rows_left = 0  # in this epoch; a new cursor has no lanes yet
+    if cursor.lanes:
+        rounds_left = (tokens // cursor.lanes - cursor.offset) // seq_len
+        rows_left = rounds_left * cursor.lanes - cursor.used
+    if rows >= rows_left:  # each epoch cuts its lanes anew, for the length at that time
         lanes = min(MOST_LANES, max(1, tokens // (LANE_SEQUENCES * seq_len)))
-        rows_in_epoch = tokens // lanes // seq_len * lanes
-        whole_epochs, rows = divmod(rows - left_in_epoch, rows_in_epoch)
-        epoch += 1 + whole_epochs
-        offset = used = 0
-    rounds, used = divmod(used + rows, lanes)
-    return Cursor(seed, epoch, lanes, offset + rounds * seq_len, used, seq_len)
+        rounds_in_epoch = tokens // lanes // seq_len
+        whole_epochs, rows = divmod(rows - rows_left, rounds_in_epoch * lanes)
+        cursor = cursor._replace(epoch=cursor.epoch + 1 + whole_epochs, lanes=lanes, offset=0, used=0)
+    rounds, used = divmod(cursor.used + rows, cursor.lanes)
+    return cursor._replace(offset=cursor.offset + rounds * seq_len, used=used, seq_len=seq_len)
 
 
 @lru_cache(maxsize=1024)

@@ -1,13 +1,14 @@
 """eval.py's speed and agreement beside lm-evaluation-harness and transformers, in float32.
 
-python bench/eval.py [TASK ...] [--limit N] [--model MODEL]
+python bench/eval.py [TASK ...] [--limit N] [--model MODEL] [--chats FILE [--rows N ...]]
 
 Each task needs lm-eval installed. A folder with dev/ (CMMLU) is scored by letter, five-shot.
 """
 
 import argparse
-import statistics
 import time
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import common  # noqa: F401
@@ -16,11 +17,11 @@ import torch
 import transformers
 
 from config.settings import Sampling
-from support import benchmarks, model_files, parallel
+from support import benchmarks, chat, conversations, model_files, parallel
 from support.generation import complete
 from support.markup import table
 
-PROMPT = "The ferry left the harbour a little after six, while the town was still asleep and nobody on deck spoke much"
+NEW_TOKENS = 256  # eval.py's default
 
 
 def timed(work):
@@ -45,41 +46,38 @@ def multiple_choice(path, limit, model, tokenizer, reference, name):
     return [f"{Path(path).name}, {len(cases)} items/s", *speeds, f"{their_seconds / seconds:.2f}", f"{gap:.1e}"]
 
 
-def generation(batch, model, tokenizer, reference):
-    ids, count, times = tokenizer.encode(PROMPT), 48, []
-    prompts, tokenizer.stop_ids = [ids[row % 8 :][:12] for row in range(batch)], set()
-    inputs = torch.tensor(prompts, device=model.device)
-    options = {
-        "attention_mask": torch.ones_like(inputs),
-        "max_new_tokens": count,
-        "eos_token_id": None,
-        "pad_token_id": 0,
-    }
-    for _ in range(3):
-        ours, seconds = timed(lambda: complete(model, tokenizer, prompts, Sampling(count, temperature=0)))
-        theirs, their_seconds = timed(lambda: reference.generate(inputs, do_sample=False, **options))
-        times.append((seconds, their_seconds))
-    same = sum(text == tokenizer.decode(row[12:].tolist()) for (text, _), row in zip(ours, theirs, strict=True))
-    speeds = (f"{batch * count / statistics.median(side):.1f}" for side in zip(*times, strict=True))
-    return [
-        f"batch {batch}, tokens/s",
-        *speeds,
-        f"{statistics.median(b / a for a, b in times):.2f}",
-        f"{same} of {batch} equal",
+def generation(rows, path, model, tokenizer, reference):
+    """Real questions, each answered until the model stops, so prompts and answers are of unequal length."""
+    examples = conversations.read_examples([path], "utf-8", conversations.Notes())
+    prompts = [chat.prompt_ids(tokenizer, example.messages[:1]) for example in examples]
+    prompts = [ids for ids in prompts if len(ids) < 200][:rows]
+    ours, seconds = timed(lambda: complete(model, tokenizer, prompts, Sampling(NEW_TOKENS, temperature=0)))
+    tensors = [torch.tensor(ids, device=model.device) for ids in prompts]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+    inputs = {"input_ids": pad(tensors), "attention_mask": pad([torch.ones_like(ids) for ids in tensors])}
+    theirs, their_seconds = timed(lambda: reference.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS))
+    answers = [
+        list(takewhile(lambda token: token not in tokenizer.stop_ids, row))
+        for row in theirs[:, inputs["input_ids"].size(1) :].tolist()
     ]
+    same = sum(text == tokenizer.decode(ids) for (text, _), ids in zip(ours, answers, strict=True))
+    speeds = (f"{sum(map(len, answers)) / spent:.1f}" for spent in (seconds, their_seconds))
+    return [f"{rows} rows, tokens/s", *speeds, f"{their_seconds / seconds:.2f}", f"{same} of {rows} equal"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--limit", type=int, default=64)
+    parser.add_argument("--chats")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 32])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     args = parser.parse_args()
     device = parallel.choose_device("auto")  # one process, so both sides have the tuned allocator
     model, tokenizer = model_files.load_model(args.model, device)
     reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     rows = [multiple_choice(path, args.limit, model, tokenizer, reference, args.model) for path in args.tasks]
-    rows += [generation(batch, model, tokenizer, reference) for batch in (1, 16)]
+    rows += [generation(count, args.chats, model, tokenizer, reference) for count in args.rows if args.chats]
     print(table(["", "onebee", "peer", "ratio", "largest difference"], rows))
 
 

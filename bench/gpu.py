@@ -39,7 +39,7 @@ from support.model_config import new_shape, to_config
 SETTINGS_1B = config.parse(Pretrain, "", [str(ROOT / "config/1b.py")])
 ONE_B = new_shape(SETTINGS_1B, SETTINGS_1B.vocab_size, SETTINGS_1B.seq_len)
 SEVEN_B = Shape(152_064, 3584, 28, 28, 4, 128, 18_944, 2048, tied=False, family="qwen2")  # Qwen2.5-7B's
-TARGETS = [f"{name}_proj" for name in Finetune().targets]
+TARGETS = list(tuning_setup.matrix_names(SEVEN_B).values())
 TUNING_STEPS, ROWS, NEW_TOKENS = 8, 16, 128
 
 

@@ -131,8 +131,11 @@ def main():
         source = Path(scratch, "input.jsonl")
         if args.scale:
             for megabytes in args.scale:
-                size, run = write(endless(rows), source, megabytes), ours(source, args.tokenizer, f"{scratch}/out")
-                manifest = json.loads(Path(scratch, "out/manifest.json").read_text("utf-8"))
+                size, run = (
+                    write(endless(rows), source, megabytes),
+                    ours(source, args.tokenizer, f"{scratch}/{megabytes}"),
+                )
+                manifest = json.loads(Path(scratch, f"{megabytes}/manifest.json").read_text("utf-8"))
                 count = sum(shard["tokens"] for shards in manifest["train"].values() for shard in shards)
                 results.append([round(size), count, round(run.seconds), round(run.cpu_seconds), f"{run.peak_gib:.2f}"])
             return print(table(["MB", "tokens", "seconds", "CPU seconds", "largest process, GiB"], results))

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
@@ -99,7 +98,7 @@ class OptimConfig:
     optimizer: Literal["muon", "adamw"] = setting("muon", "Muon on block matrices with AdamW, or AdamW alone")
     lr: float | None = optional("peak learning rate, of Muon too (default: docs/defaults.md)", unset=0)
     embedding_scale: float | None = optional("multiplies the embedding's rate, and a new one's size", 1e-3, unset=0)
-    schedule: str = setting("flat", "from warm-up to decay: flat, or cosine to a tenth")
+    schedule: str = setting("flat", "from warm-up to decay: flat, cosine, or another of train.py's SCHEDULES")
     warmup: float = setting(0.01, "first share of the run, in which the rate rises", most=1)
     decay: float | None = optional(
         "last share of the run, in which the rate falls to zero (default: docs/defaults.md)", most=1
@@ -216,7 +215,7 @@ class TuningConfig(PrivacyConfig):
     rank: int = setting(16, "of each adapter", least=1)
     alpha: float = setting(16.0, "an adapter's output is scaled by alpha / rank", least=1e-6)
     dropout: float = setting(0.0, "on an adapter's input; never with qat", most=0.9)
-    targets: list[Target] = setting(list(get_args(Target)), "the matrices that get an adapter", required=True)
+    targets: list[str] = setting([], "the matrices that get an adapter, such as q v (default: all in the blocks)")
     train_chat_tokens: bool = setting(True, "also train the embedding rows of the added tokens that the chats use")
     epochs: float = setting(3.0, "passes over the rows", least=1e-6)
     batch_size: int = setting(16, "rows in an optimizer step, over all ranks", least=1)
@@ -245,7 +244,7 @@ class Finetune(TuningConfig, TrainConfig):
     preview: int | None = optional("print so many rows with the trained tokens marked, and stop", unset=0)
     price_per_hour: float | None = optional("for --dry_run's budget", unset=0)
     optimizer: Literal["muon", "adamw"] = setting("adamw", "Muon on block matrices with AdamW, or AdamW alone")
-    schedule: str = setting("cosine", "from warm-up to decay: flat, or cosine to a tenth")
+    schedule: str = setting("cosine", "from warm-up to decay: flat, cosine, or another of train.py's SCHEDULES")
     warmup: float = setting(0.03, "first share of the run, in which the rate rises", most=1)
     weight_decay: float = setting(0.0, "on matrices; never on norms or biases")
     compile: bool | None = optional("use torch.compile (default on a GPU)")

@@ -32,6 +32,12 @@ class Sample:
     ids: list[int]
     trained: list[bool]
 
+    @property
+    def answers(self) -> list[tuple[int, int]]:
+        """The start and end of each stretch that is trained."""
+        starts = [place for place, flag in enumerate(self.trained) if flag and not (place and self.trained[place - 1])]
+        return [(start, [*self.trained, False].index(False, start)) for start in starts]
+
 
 # Rendering
 
@@ -226,7 +232,9 @@ def prompt_and_answer(tokenizer: Tokenizer, messages: Sequence[Message], tools: 
     ending = whole.rpartition(text.strip())[2].lstrip(" \n")
     if opens_reasoning(prompt):
         return prompt, f"{reasoning}\n{END_THINK}\n\n{text}{ending}"
-    return prompt, f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}{ending}" if reasoning else text + ending
+    if reasoning:
+        return prompt, f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}{ending}"
+    return prompt, text + ending
 
 
 def turn_ids(tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[int], int]:

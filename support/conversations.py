@@ -6,7 +6,8 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, zip_longest
+from functools import reduce
+from itertools import groupby
 from string import ascii_uppercase
 from typing import Any
 
@@ -85,6 +86,10 @@ class LeftOut(ValueError):
     """The row is well formed, but must not be trained on."""
 
 
+class NoAnswer(ValueError):
+    """Most often its fields have other names."""
+
+
 def some(locations: list[str]) -> str:
     """As a.jsonl:3, 8, b.jsonl:1."""
     files = groupby(locations[:20], lambda location: location.rpartition(":")[0])
@@ -109,13 +114,15 @@ class Fields:
     """A record or a turn, which knows the fields that nothing has taken."""
 
     def __init__(self, record: Record, columns: dict[str, str] | None = None) -> None:
-        self.left = {field_name(key): value for key, value in record.items() if not is_empty(value)}
+        given = {field_name(key): value for key, value in record.items() if not is_empty(value)}
+        self.left = dict(given)
         self.unused_inside: set[str] = set()  # of its turns
         self.mapped: dict[str, Any] = {}
         for name, column in (columns or {}).items():
-            keys = [key for key in map(field_name, column.split("+")) if key in self.left]
-            values = [self.left.pop(key) for key in keys]
+            keys = [key for key in map(field_name, column.split("+")) if key in given]
+            values = [given[key] for key in keys]
             self.mapped[name] = values[0] if len(values) == 1 else "\n".join(map(as_text, values)) or None
+            self.left = {key: value for key, value in self.left.items() if key not in keys}
 
     def pop(self, *keys: str) -> Any:
         """The first of these that it has, or None."""
@@ -123,6 +130,9 @@ class Fields:
 
     def take(self, name: str) -> Any:
         return self.mapped[name] if name in self.mapped else self.pop(*COLUMNS[name])
+
+    def peek(self, name: str) -> Any:
+        return self.mapped.get(name, next((self.left[key] for key in COLUMNS[name] if key in self.left), None))
 
     @property
     def unused(self) -> set[str]:
@@ -135,7 +145,8 @@ class Fields:
 def is_text_part(value: Any) -> bool:
     if not isinstance(value, dict) or value.get("type") not in ("text", "input_text", "output_text"):
         return False
-    return {key for key, item in value.items() if item is not None} <= {"type", "text", "value"}
+    keys = {key for key, item in value.items() if item is not None}
+    return keys <= {"type", "text", "value", "annotations", "logprobs", "cache_control", "citations"}
 
 
 def as_text(value: Any) -> str:
@@ -240,24 +251,35 @@ def parse_turn(given: Any, record: Fields) -> Message:
     return message
 
 
+def with_calls(answer: Message, turn: Message) -> Message:
+    """An answer joined with the turn of calls that follows it."""
+    joined = answer | {"tool_calls": answer.get("tool_calls", []) + turn.get("tool_calls", [])}
+    if reasoning := [each["reasoning_content"] for each in (answer, turn) if "reasoning_content" in each]:
+        joined["reasoning_content"] = "\n\n".join(reasoning)
+    if "weight" in turn:
+        joined["weight"] = 0
+    return joined
+
+
+def one_result_a_call(results: list[Message], calls: list[Any]) -> list[Message]:
+    listed = from_json(results[0]["content"])
+    if len(results) == 1 < len(calls) and isinstance(listed, list) and len(listed) == len(calls):
+        return [results[0] | {"content": as_text(result)} for result in listed]
+    return results
+
+
 def parse_turns(turns: list[Any], record: Fields) -> list[Message]:
     """Some formats give each call a turn of its own, or all results one. Servers do the opposite."""
-    parsed = [parse_turn(turn, record) for turn in turns]
     messages: list[Message] = []
-    for message, following in zip_longest(parsed, parsed[1:], fillvalue={"role": ""}):
-        before = messages[-1] if messages else {}
-        calls = before.get("tool_calls", [])
-        is_only_result = message["role"] == "tool" and following["role"] != "tool"
-        results = from_json(message["content"]) if is_only_result and len(calls) > 1 else None
-        if message["role"] == "call" and before.get("role") == "assistant":
-            before |= message | {"role": "assistant", "content": before["content"]}
-            before["tool_calls"] = calls + message.get("tool_calls", [])
-        elif message["role"] == "call":
-            messages.append(message | {"role": "assistant"})
-        elif isinstance(results, list) and len(results) == len(calls):
-            messages += [message | {"content": as_text(result)} for result in results]
+    for role, group in groupby((parse_turn(turn, record) for turn in turns), lambda turn: turn["role"]):
+        if role == "tool":
+            messages += one_result_a_call(list(group), messages[-1].get("tool_calls", []) if messages else [])
+        elif role == "call":
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            messages[-1] = reduce(with_calls, group, messages[-1])
         else:
-            messages.append(message)
+            messages += group
     return messages
 
 
@@ -310,8 +332,8 @@ def take_prompt(record: Fields) -> list[Message]:
     choices = take_choices(record)
     for letter, choice in zip(ascii_uppercase, choices, strict=False):
         lines.append(choice if re.match(rf"[(（]?{letter}[.)）、]", choice) else f"{letter}. {choice}")
-    answer = next((record.left[key] for key in COLUMNS["answer"] if key in record.left), "")
-    if choices and type(answer) is int and str(answer) not in choices:
+    answer = str(record.peek("answer")).strip()
+    if choices and answer.isdecimal() and int(answer) <= len(choices) and answer not in choices:
         raise LeftOut("its answer is a choice's number, which may count from 0 or 1; give a letter or the text")
     messages[-1]["content"] = "\n".join(line for line in lines if line.strip())
     return messages
@@ -343,7 +365,7 @@ def up_to_last_answer(messages: list[Message]) -> list[Message]:
     if not answers and any(message["role"] == "assistant" for message in messages):
         raise LeftOut("its answers are marked as not to be trained")
     if not answers:
-        raise ValueError("it has no answer to train on")
+        raise NoAnswer("it has no answer to train on")
     if not any(message["role"] == "user" for message in messages[: answers[0]]):
         raise ValueError("an answer comes before any question")
     for message in messages[: answers[-1] + 1]:
@@ -352,15 +374,16 @@ def up_to_last_answer(messages: list[Message]) -> list[Message]:
     return messages[: answers[-1] + 1]
 
 
-def build_pair(opening: list[Message], better: list[Message], worse: list[Message]) -> tuple[list, list]:
-    sides = []
-    for side in (better, worse):
-        if side[0]["role"] == "assistant":
-            sides.append(up_to_last_answer(opening + side))
-        else:  # it repeats the whole conversation, but for a system prompt in a field of its own
-            system = [turn for turn in opening[:1] if turn["role"] == "system" != side[0]["role"]]
-            sides.append(up_to_last_answer(system + side))
-    better, worse = sides
+def whole_side(opening: list[Message], side: list[Message]) -> list[Message]:
+    """A side of a pair is an answer to the opening, or it repeats the whole conversation."""
+    if side[0]["role"] == "assistant":
+        return up_to_last_answer(opening + side)
+    lacks_system = opening and opening[0]["role"] == "system" and side[0]["role"] != "system"
+    return up_to_last_answer(opening[:1] + side if lacks_system else side)
+
+
+def build_pair(opening: list[Message], chosen: list[Message], rejected: list[Message]) -> tuple[list, list]:
+    better, worse = whole_side(opening, chosen), whole_side(opening, rejected)
     if better[:-1] != worse[:-1] or better == worse:
         raise ValueError("chosen and rejected must differ, and only in their last answer")
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in better[:-1]]
@@ -383,7 +406,7 @@ def parse_example(record: Fields) -> Example:
         answer = take_answer(record)
     if chosen is None and rejected is None:
         return Example("", up_to_last_answer(opening + answer), tools=tools)
-    if not answer or rejected is None:
+    if not answer or [] in (chosen, rejected) or rejected is None:
         raise ValueError("a pair needs both chosen and rejected")
     worse = as_turns(rejected, "assistant", record)
     if not opening and all(isinstance(side, str) and TRANSCRIPT_TURN.match(side) for side in (chosen, rejected)):
@@ -410,17 +433,18 @@ def read_file(file: Input, encoding: str, columns: dict[str, str], notes: Notes)
         if file_kind(file.path) == ".parquet":
             given |= {key: without_nulls(given[key]) for key in (*COLUMNS["messages"], "tools") if key in given}
         record = Fields(well_encoded(given), columns)
-        label = record.left.get("label", "")
-        if "label" not in columns and str(label).lower() not in ("true", "false") and "kto_tag" not in record.left:
-            labels.add(str(label))  # perhaps a class, which is no verdict on the answer
+        label = str(record.peek("label")).strip().lower()
+        is_verdict = "label" in columns or "kto_tag" in record.left or label in ("true", "false")
+        if not is_verdict:  # it may be a class
+            labels.add(label.removesuffix(".0"))
         elif as_boolean(record.take("label")) is False:
             return LeftOut("its answer is labelled as bad")
         try:
             example = parse_example(record)
         except LeftOut as reason:
             return reason
-        except ValueError as error:
-            raise ValueError(f"{error}; {columns_advice(given)}" if "no answer" in str(error) else error) from None
+        except NoAnswer as error:
+            raise ValueError(f"{error}; {columns_advice(given)}") from None
         unused.update(record.unused)
         return example
 
@@ -432,7 +456,7 @@ def read_file(file: Input, encoding: str, columns: dict[str, str], notes: Notes)
         else:
             example.location = f"{file.name}:{line}"
             yield example
-    if labels == {"0", "1"}:
+    if labels - {"none"} == {"0", "1"}:
         raise UserError(
             f"{file.name} has a label of 0 or 1. If 0 marks a bad answer, add --columns label=label; "
             "if it is a class, add --columns label=none."

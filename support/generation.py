@@ -4,7 +4,7 @@ Shapes: B rows, V vocabulary.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -19,6 +19,7 @@ from tokenizer import Tokenizer
 
 TEMPERATURE = 0.8
 PREFILL_TOKENS = 8192  # in one forward pass, which bounds its memory
+CPU_CACHE_BYTES = 2**31
 GPU_STRIDE = 8  # tokens that a GPU decodes before the host waits to read them
 GPU_WINDOW = 256  # on a GPU, attention covers a multiple of this, so that one CUDA graph serves many steps
 
@@ -45,6 +46,7 @@ def sample_token(logits: Tensor, seen: Tensor, sampling: Sampling, draws: Tensor
 @dataclass
 class Row:
     index: int  # among the prompts
+    prompt: tuple[int, ...]
     ids: list[int]  # the prompt, and what has been generated
     limit: int  # the most ids that it may come to
     generator: torch.Generator
@@ -72,20 +74,28 @@ class Decoding:
         return math.ceil(length / self.window_step) * self.window_step
 
     def add(self, rows: list[Row]) -> None:
-        """Reads the prompts, packed with no padding. The last token of each is left for `step`."""
+        """Reads the prompts, packed with no padding. The last token of each is left for `step`.
+
+        Samples of one prompt share its reading: they copy the keys and values from the first slot that has them.
+        """
         device, first = self.model.device, len(self.rows)
         self.rows += rows
         if self.sampling.repetition_penalty != 1:
             for slot, row in enumerate(rows, first):
                 self.seen[slot].zero_().index_fill_(0, to_device(torch.tensor(row.ids), device), True)
-        prompts = {slot: row.ids[:-1] for slot, row in enumerate(rows, first) if len(row.ids) > 1}
-        if not prompts:
-            return
-        lengths = [len(ids) for ids in prompts.values()]
-        tokens = torch.tensor([list(chain(*prompts.values()))])
-        slots = torch.tensor([[slot for slot, ids in prompts.items() for _ in ids]])
-        cache = KVCache(self.cache, to_device(slots, device))
-        self.model.hidden_states(to_device(tokens, device), lengths=lengths, cache=cache)
+        holders: dict[tuple[int, ...], int] = {}
+        for slot, row in enumerate(self.rows):
+            holders.setdefault(row.prompt, slot)
+        unread = {slot: prompt[:-1] for prompt, slot in holders.items() if slot >= first and len(prompt) > 1}
+        if unread:
+            tokens = torch.tensor([list(chain(*unread.values()))])
+            slots = torch.tensor([[slot for slot, ids in unread.items() for _ in ids]])
+            cache = KVCache(self.cache, to_device(slots, device))
+            self.model.hidden_states(to_device(tokens, device), lengths=list(map(len, unread.values())), cache=cache)
+        for slot, row in enumerate(rows, first):
+            if holders[row.prompt] != slot:
+                read = slice(len(row.prompt) - 1)
+                self.cache[:, :, slot, :, read] = self.cache[:, :, holders[row.prompt], :, read]
 
     def remove(self, slot: int) -> None:
         """The last row moves into the gap."""
@@ -138,20 +148,23 @@ class Decoding:
 
 
 def most_rows(model: Decoder, length: int) -> int:
-    """More rows cost a GPU little but memory, so their cache may take a fifth of it."""
-    if model.device.type != "cuda":
-        return 16
+    """More rows share each reading of the weights. Their cache may take a fifth of a GPU's memory."""
     shape = model.shape
     row_bytes = 2 * shape.layers * shape.kv_heads * length * shape.head_dim * model.dtype.itemsize
-    fitting = torch.cuda.get_device_properties(model.device).total_memory // 5 // row_bytes
-    return max(1, min(64, fitting))
+    room = CPU_CACHE_BYTES
+    if model.device.type == "cuda":
+        room = torch.cuda.get_device_properties(model.device).total_memory // 5
+    return max(1, min(64, room // row_bytes))
 
 
 @torch.no_grad()
 def generate(
     model: Decoder, tokenizer: Tokenizer, prompts: Sequence[list[int]], sampling: Sampling, slots: int | None = None
 ) -> Iterator[tuple[int, int]]:
-    """Yields (prompt's index, token) as they come, a stop token included. Each row has its own random draws."""
+    """Yields (prompt's index, token) as they come, a stop token included.
+
+    A row's random draws depend on the seed, its prompt and which sample of that prompt it is, not on the other rows.
+    """
     if not prompts:
         return
     context, longest = model.shape.max_len, max(map(len, prompts))
@@ -161,14 +174,17 @@ def generate(
     length = min(context, longest + sampling.max_new_tokens) + stride  # a row may end in mid-stride
     slots = min(len(prompts), slots or most_rows(model, length))
     batch = Decoding(model, tokenizer.size, sampling, slots, length)
-    waiting = deque(sorted(enumerate(prompts), key=lambda item: len(item[1])))  # alike lengths waste less attention
+    # Alike lengths waste less attention, and samples of one prompt come together.
+    waiting = deque(sorted(enumerate(map(tuple, prompts)), key=lambda item: (len(item[1]), item[1])))
+    samples: Counter[tuple[int, ...]] = Counter()
     while waiting or batch.rows:
         while waiting and len(batch.rows) < slots:
             joining: list[Row] = []
             while waiting and len(batch.rows + joining) < slots and sum(len(r.ids) for r in joining) < PREFILL_TOKENS:
                 index, prompt = waiting.popleft()
                 limit = min(context, len(prompt) + sampling.max_new_tokens)
-                joining.append(Row(index, list(prompt), limit, seeded(sampling.seed, prompt)))
+                samples[prompt] += 1
+                joining.append(Row(index, prompt, list(prompt), limit, seeded(sampling.seed, prompt, samples[prompt])))
             batch.add(joining)
         decoded = batch.decode(min(stride, max(row.limit - len(row.ids) for row in batch.rows)))
         for slot in reversed(range(len(decoded))):  # from the end, as removing a row moves the last one

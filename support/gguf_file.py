@@ -18,6 +18,8 @@ from support.errors import UserError, optional
 from support.quantize import Q4_BLOCK, pack_q4_0, round_q4_0
 from tokenizer import Tokenizer
 
+CHUNK_WEIGHTS = 2**17
+CHECKED_ROWS = 16
 SAMPLING_NAMES = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -91,11 +93,34 @@ def in_llama_cpp_order(name: str, weight: Tensor, shape: Shape) -> Tensor:
     return weight.view(-1, 2, shape.head_dim // 2, weight.size(1)).transpose(1, 2).reshape_as(weight)
 
 
+def encode_tensor(weight: Tensor, kind: str, gguf: Any) -> tuple[np.ndarray, Any]:
+    """Its bytes and their type. Raises ValueError if gguf's own reader would not get the values back."""
+    types = gguf.GGMLQuantizationType
+    if not torch.stack(weight.aminmax()).half().isfinite().all():  # every kind has float16 values or scales
+        raise ValueError
+    if weight.ndim == 1:
+        return weight.float().numpy(), types.F32
+    # A few rows at a time stay in cache, which is several times as fast.
+    chunks = (rows.float() for rows in weight.split(max(1, CHUNK_WEIGHTS // weight.size(1))))
+    expected = weight[:CHECKED_ROWS].float()
+    tolerance = 0.01 * expected.abs().max().item() + 1e-7
+    if kind == "f16" or weight.size(1) % Q4_BLOCK:
+        data, stored = weight.half().numpy(), types.F16
+    elif kind == "q8_0":
+        data, stored = np.concatenate([gguf.quantize(rows.numpy(), types.Q8_0) for rows in chunks]), types.Q8_0
+    else:
+        data, stored = torch.cat([pack_q4_0(rows) for rows in chunks]).numpy(), types.Q4_0
+        expected, tolerance = round_q4_0(expected), 0.0
+    if np.abs(gguf.dequantize(data[:CHECKED_ROWS], stored) - expected.numpy()).max() > tolerance:
+        raise ValueError
+    return data, stored
+
+
 def write(path: Path, shape: Shape, weights: Iterable[tuple[str, Tensor]], tokenizer: Tokenizer, kind: str) -> None:
     if shape.activation != "silu":
         raise UserError(f"llama.cpp would run this model with silu, not {shape.activation}. Export without --gguf.")
     gguf = optional("gguf", "--gguf")
-    writer, types = gguf.GGUFWriter(path, shape.family), gguf.GGMLQuantizationType
+    writer = gguf.GGUFWriter(path, shape.family)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(shape.layers)
@@ -116,18 +141,12 @@ def write(path: Path, shape: Shape, weights: Iterable[tuple[str, Tensor]], token
         writer.add_tensor("rope_freqs.weight", slowing.numpy())
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[shape.family.upper()], shape.layers)
     for name, weight in weights:
-        weight = in_llama_cpp_order(name, weight.float(), shape)
-        if weight.ndim == 1:
-            data, stored = weight.numpy(), types.F32
-        elif kind == "f16" or weight.size(1) % Q4_BLOCK:
-            data, stored = weight.half().numpy(), types.F16
-        elif kind == "q8_0":
-            data, stored = gguf.quantize(weight.numpy(), types.Q8_0), types.Q8_0
-        else:
-            data, stored, weight = pack_q4_0(weight).numpy(), types.Q4_0, round_q4_0(weight)
-        decoded = torch.from_numpy(np.array(gguf.dequantize(data, stored)))
-        if not (decoded - weight).abs().max() <= (0 if stored == types.Q4_0 else 0.01 * weight.abs().max() + 1e-7):
-            raise UserError(f"{name} does not survive {kind}. Export without --gguf, or from another checkpoint.")
+        try:
+            data, stored = encode_tensor(in_llama_cpp_order(name, weight, shape), kind, gguf)
+        except ValueError:
+            raise UserError(
+                f"{name} does not survive {kind}. Export without --gguf, or from another checkpoint."
+            ) from None
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -188,7 +188,9 @@ def check_tensors(shape: Shape, weights: Iterable[tuple[str, Tensor]], origin: o
             raise UserError(f"{origin}: {name} {list(tensor.shape)} does not fit config.json. Fetch it again.")
         yield name, tensor
     if wanted:
-        raise UserError(f"{origin} lacks {next(iter(wanted))}. Fetch it again.")
+        raise UserError(
+            f"{origin} lacks {next(iter(wanted))}. Fetch it again, or load it with the model.py that made it."
+        )
 
 
 def read_weights(stored: StoredModel, as_trained: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -62,7 +62,7 @@ def fits_q4_0(weight: Tensor) -> bool:
 
 def q4_0_scales(blocks: Tensor) -> Tensor:
     """Signed, so that each block's largest magnitude lands on level -8; stored as float16."""
-    low, high = blocks.detach().aminmax(dim=1)
+    low, high = blocks.detach().amin(1), blocks.detach().amax(1)  # aminmax is far slower on a CPU
     return (torch.where(high > -low, high, low) / -8).half().float()
 
 

@@ -235,6 +235,9 @@ def running(task: Task, optimizer: Optimizer, settings: TrainConfig, world: Worl
         step, saved = run.progress.step, run.saver.saved_step
         world.print0(f"stopped after step {step}; the same command resumes from step {saved}")
     else:
+        if run.bad_steps or not math.isfinite(run.progress.validation.get("val_loss", 0)):
+            run.saver.wait()
+            raise UserError("the run ended with a loss that is not finite, so no result was written. Lower --lr.")
         run.save_or_fail()
         run.save_result()
     finally:

@@ -142,7 +142,7 @@ def open_data(settings: Pretrain, start: Start) -> shards.Data:
 
 def planned_data(settings: Pretrain, start: Start) -> tuple[int, dict[str, shards.Stream]]:
     """For a dry run: the vocabulary's size, and the streams if the data is prepared."""
-    if not glob.glob(settings.data):
+    if not Path(settings.data).exists() and not glob.glob(settings.data):
         return settings.vocab_size, {}
     data = open_data(settings, start)
     return data.tokenizer.size, data.train

@@ -9,7 +9,7 @@ import torch
 
 from config import group_values
 from config.settings import Finetune, OptimConfig, TuningConfig
-from model import Shape
+from model import Decoder, Linear, Shape
 from support import adapters, conversations, estimate, run_folder
 from support.adapters import Adapter
 from support.chat_rows import Rows
@@ -70,8 +70,19 @@ def fitted(settings: Finetune, shape: Shape, world: World) -> Finetune:
     return settings
 
 
+def matrix_names(shape: Shape) -> dict[str, str]:
+    """Those of a block, by their names in --targets: q for q_proj. So one that model.py gains is among them."""
+    block = Decoder(shape).model.layers[0]
+    names = [path.rpartition(".")[2] for path, module in block.named_modules() if isinstance(module, Linear)]
+    return {name.removesuffix("_proj"): name for name in names}
+
+
 def with_defaults(settings: Finetune, base: StoredModel, resumed: TuneRecord | None, world: World) -> Finetune:
     settings = replace(settings, method=settings.method or (base.method if base.adapter else "lora"))
+    known = list(matrix_names(base.shape))
+    settings.targets = [target.lower() for target in settings.targets] or known
+    for target in set(settings.targets) - set(known):
+        raise UserError(f"--targets must be among {', '.join(known)}, not {target!r}.")
     if resumed and settings.mask_personal is None:  # before 0.3, stand-ins were the default
         settings.mask_personal = resumed.identity["mask_personal"]
     return fitted(settings, base.shape, world)
@@ -84,7 +95,7 @@ def plan_adapter(
     if base.adapter and base.base:  # it keeps its own rank and targets
         adapter = replace(base.adapter, base=base.base.name, dropout=dropout)
     else:
-        targets = [f"{target}_proj" for target in settings.targets]
+        targets = [matrix_names(base.shape)[target] for target in settings.targets]
         adapter = Adapter(base.name, settings.rank, settings.alpha, targets, {}, dropout)
     if resumed and resumed.identity["train_chat_tokens"] == settings.train_chat_tokens:
         return replace(adapter, rows=resumed.identity["model"].get("rows", {}))

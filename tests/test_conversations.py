@@ -57,7 +57,7 @@ def test_answers_marked_bad_are_never_trained():
 
 
 def test_a_label_of_0_or_1_is_ambiguous(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": str(n), "label": n} for n in (0, 1)])
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": str(n), "label": float(n)} for n in (0, 1)])
     with pytest.raises(UserError, match="label=none"):
         read(path)
     for column, expected in (("label", ["1"]), ("none", ["0", "1"])):
@@ -209,3 +209,16 @@ def test_validation_shares_no_prompt_with_training(seed):
     train, val = chat_rows.split(examples, np.arange(200), 0.1)
     assert len(train) + len(val) == 200 and 18 <= len(val) <= 40
     assert not {e.messages[0]["content"].strip() for e in train} & {e.messages[0]["content"].strip() for e in val}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "expected"),
+    [
+        ({"messages": [Q, A | {"content": [{"type": "output_text", "text": "A", "annotations": []}]}]}, {}, ["A"]),
+        ({"title": "T", "body": "B"}, {"prompt": "title", "answer": "title+body"}, ["T\nB"]),
+        ({"question": "Q", "choices": ["x", "y"], "gold": "1"}, {"answer": "gold"}, []),
+    ],
+)
+def test_odd_rows(row, columns, expected, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [row])
+    assert trained(conversations.read_examples([str(path)], "utf-8", Notes(), columns)) == expected

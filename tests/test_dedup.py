@@ -9,7 +9,7 @@ from helpers import CHINESE, ENGLISH, words
 
 import prepare
 from config.settings import CorpusConfig
-from support import contamination
+from support import contamination, paragraphs
 from support.jobs import Batch
 from support.ngrams import ngram_hashes
 
@@ -89,7 +89,7 @@ def test_only_paragraphs_at_an_end_can_go():
 
     own = CHINESE[0].partition("\n")[0]
     assert left(ENGLISH, ENGLISH, own, ENGLISH) == [own]
-    for paragraphs in [
+    for parts in [
         (own, ENGLISH, own),
         (own, f"2. {ENGLISH}"),
         (own, "He wrote:", ENGLISH),
@@ -97,7 +97,7 @@ def test_only_paragraphs_at_an_end_can_go():
         (own, "```\ncode", f"{ENGLISH}\n```"),
         (f"{ENGLISH} It went like this:", own),
     ]:
-        assert left(*paragraphs) == list(paragraphs)
+        assert left(*parts) == list(parts)
 
 
 @pytest.mark.parametrize("kind", ["zh", "en"])

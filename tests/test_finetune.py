@@ -47,6 +47,7 @@ def built(*arguments):
     settings = config.parse(Finetune, "", [*map(str, arguments), "--out_dir", "unused", "--dtype", "float32"])
     found = model_files.find_model(settings.base)
     rows = finetune.read_rows(settings, found.tokenizer(), 256)
+    settings = tuning_setup.with_defaults(settings, found, None, CPU)
     adapter = tuning_setup.plan_adapter(found, found.tokenizer(), rows, settings)
     model = finetune.build_model(found, adapter, settings, CPU)
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
@@ -376,3 +377,8 @@ def test_the_rows_of_every_added_token_in_the_data_are_trained(flags, data, tmp_
     run("finetune", *more, *flags[6:])
     assert adapters.read_config(tmp_path / "more/adapter").rows[adapters.HEAD] == [2, 3, 700, 701]
     assert model_files.load_model(tmp_path / "more")[1].start == 0
+
+
+def test_a_run_that_ends_diverged_writes_no_result(flags, tmp_path):
+    assert "not finite" in refused("finetune", *flags, "--epochs", 0.7, "--lr", 1e30)
+    assert not (tmp_path / "run/adapter").exists()

@@ -84,13 +84,13 @@ def tuned_gradients(base, options, device):
     """The loss and gradients of four micro-batches, which hold different counts of samples."""
     world, found, rng = World(torch.device(device)), model_files.find_model(str(base)), random.Random(0)
     settings = config.parse(Finetune, "", ["--base", "-", "--data", "-", "--out_dir", "-", *options.split()])
-    settings = tuning_setup.fitted(settings, found.shape, world)
     lengths = [[rng.randint(4, 60) for _ in range(count)] for count in (3, 1, 8, 5)]
     bins = [
         [finetune.Row("", [Sample(rng.choices(range(700), k=n), [False] + [True] * (n - 1))]) for n in members]
         for members in lengths
     ]
     rows = finetune.Rows(sum(bins, []), [], False, "")
+    settings = tuning_setup.with_defaults(settings, found, None, world)
     adapter = None if settings.method == "full" else tuning_setup.plan_adapter(found, found.tokenizer(), rows, settings)
     model = finetune.build_model(found, adapter, settings, world)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -111,3 +111,20 @@ def test_tokens_are_drawn_at_the_right_rates(top_k, top_p, expected):
     assert (drawn.bincount(minlength=4) / 5000).tolist() == pytest.approx(
         [x / sum(expected) for x in expected], abs=0.02
     )
+
+
+@pytest.mark.parametrize("slots", [2, 8])
+def test_samples_of_one_prompt_share_its_reading_and_still_differ(slots, trained, monkeypatch):
+    model, tokenizer = model_files.load_model(trained)
+    prompts, sampling = [[5, 6, 7, 8], [9, 10]] * 3, Sampling(12)
+    alone = generation.complete(model, tokenizer, prompts, sampling, slots=1)
+    hidden_states, read = model.hidden_states, []
+
+    def watched(*arguments, **options):
+        read.extend(options.get("lengths", []))
+        return hidden_states(*arguments, **options)
+
+    monkeypatch.setattr(model, "hidden_states", watched)
+    assert generation.complete(model, tokenizer, prompts, sampling, slots) == alone
+    assert len(set(alone)) == 6
+    assert len(read) == 2 if slots == 8 else len(read) < 6

@@ -252,7 +252,7 @@ def test_the_dpo_loss_is_trls(data, tmp_path):
         tuning_task("dpo", model_files.load_model(tmp_path / name)[0], Rows(pairs, [], True, ""))
         for name in ("start", "policy")
     )
-    for row, value in zip(pairs, before.score_pairs(pairs), strict=True):
-        row.reference = value.item()
+    for row, (chosen, rejected) in zip(pairs, before.score_pairs(pairs).tolist(), strict=True):
+        row.reference = chosen - rejected
     _, report = after.loss(finetune.pack(pairs, torch.device("cpu")))
     assert report[0, 0].item() / 3 == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-5)
