@@ -1,11 +1,10 @@
-"""Speed and memory of finetune.py beside transformers with peft, and TRL with packing if it is installed.
+"""Speed and memory of finetune.py beside transformers with peft, and TRL with packing.
 
 python bench/finetune.py CHATS.jsonl [--rows N] [--base MODEL]     rows with `messages`; config/lora64.py on all sides
 python bench/finetune.py --project-7b                              QLoRA's memory for a 7B, from measured layers
 """
 
 import argparse
-import importlib.util
 import json
 import random
 import tempfile
@@ -149,6 +148,7 @@ def main():
     parser.add_argument("chats", nargs="?")
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--methods", nargs="+", choices=["lora", "qlora"], default=["lora", "qlora"])
     parser.add_argument("--project-7b", action="store_true")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -160,10 +160,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "chats.jsonl")
         path.write_bytes(b"\n".join(random.Random(0).sample(Path(args.chats).read_bytes().splitlines(), args.rows)))
-        for method, peers in (
-            ("lora", ["lora"] + ["trl"] * bool(importlib.util.find_spec("trl"))),
-            ("qlora", ["qlora"]),
-        ):
+        for method in args.methods:
+            peers = ["lora", "trl"] if method == "lora" else ["qlora"]
             speed, memory = ours(method, path, args.base, Path(scratch, method))
             results.append([method, "onebee", round(speed), "", f"{memory:.2f}", ""])
             for kind in peers:

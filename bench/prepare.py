@@ -139,7 +139,7 @@ def main():
                 count = sum(shard["tokens"] for shards in manifest["train"].values() for shard in shards)
                 results.append([round(size), count, round(run.seconds), round(run.cpu_seconds), f"{run.peak_gib:.2f}"])
             return print(table(["MB", "tokens", "seconds", "CPU seconds", "largest process, GiB"], results))
-        peers = ["plain"] + ["datatrove"] * bool(importlib.util.find_spec("datatrove"))
+        peers = ["plain", "datatrove"] if importlib.util.find_spec("datatrove") else ["plain"]
         random.Random(0).shuffle(pieces := list(cut_to_1kb(rows)))
         for label, documents in (("long", rows), ("1 kB", pieces)):
             speed = write(documents, source, 80) / ours(source, args.tokenizer, f"{scratch}/{label}").cpu_seconds
