@@ -59,6 +59,7 @@ def lr_multiplier(step: int, steps: int, settings: TrainConfig, decay: float, st
 
 
 def check_schedule(settings: TrainConfig) -> None:
+    settings.schedule = settings.schedule.lower()
     if settings.schedule not in SCHEDULES:
         hint = suggestion(settings.schedule, SCHEDULES)
         raise UserError(f"--schedule must be one of {', '.join(SCHEDULES)}, not {settings.schedule!r}.{hint}")

@@ -9,7 +9,6 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 from common import ROOT
-from pretraining import with_rules
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -76,4 +75,4 @@ if __name__ == "__main__":
     parser.add_argument("--gpus", type=int, nargs="+", default=[8, 64])
     args = parser.parse_args()
     for count in args.gpus:
-        project(with_rules(config.parse(Pretrain, "", [args.config]), None, {}), count)
+        project(config.parse(Pretrain, "", [args.config]), count)
