@@ -331,7 +331,7 @@ class Evaluate(Sampling, InputConfig):
     seq_len: int | None = optional("ppl: the window (default: the model's context, up to 2,048)", unset=0)
     shots: int = setting(0, "choice: solved examples before each question")
     score: Literal["text", "letter"] = setting("text", "choice: score each answer's text, or its letter")
-    train_data: list[str] = setting([], "choice, sample: the training text, to find contamination and recital")
+    train_data: list[str] = setting([], "choice, sample: the training text, to find contamination and memorisation")
     judge: str | None = optional("rules: a model, or the URL of an OpenAI-compatible API (key in JUDGE_API_KEY)")
     judge_name: str | None = optional("rules: the model to ask for at that URL")
     concurrency: int = setting(8, "rules: requests to that URL at a time", least=1, most=1024)

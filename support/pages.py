@@ -44,13 +44,13 @@ def is_too_complex(page: str) -> bool:
     return deepest > MOST_OPEN_TAGS
 
 
-def tex_of(node: Node, depth: int = 0) -> str:
+def to_tex(node: Node, depth: int = 0) -> str:
     """Presentation MathML as TeX."""
     tag = node.tag.lower()
     if not node.child_element_count or depth > 50:
         text = node.text.strip().replace("\u2061", " ").replace("\u2062", " ")  # invisible application and product
         return re.sub(r"[{}%#&]", r"\\\g<0>", text) if tag != "msqrt" else rf"\sqrt{{{text}}}"
-    parts = [tex_of(child, depth + 1) for child in node.children.values()]
+    parts = [to_tex(child, depth + 1) for child in node.children.values()]
     if tag == "mfrac" and re.fullmatch(r"0+(\.0*)?\D*", node.getattr("linethickness") or "1"):
         return "{" + r" \atop ".join(parts) + "}"  # a binomial, and no fraction
     if tag in MATHML:
@@ -73,7 +73,7 @@ def formulas(body: Node) -> Iterator[tuple[Node, str]]:
     """Each element that shows a formula, with the formula's TeX."""
     for math in select(body, "math"):
         source = math.query_selector('annotation[encoding*="tex" i]')
-        tex = source.text if source else math.getattr("alttext") or tex_of(math)
+        tex = source.text if source else math.getattr("alttext") or to_tex(math)
         yield math.closest(".katex, .mwe-math-element, mjx-container, .MathJax") or math, tex
     for script in select(body, 'script[type^="math/tex"]'):
         yield script, script.text
@@ -162,7 +162,7 @@ def clauses(text: str) -> list[str]:
     return ["".join(clause[-24:].split())[-5:] for clause in CLAUSE_END.split(text)[:-1]]
 
 
-def article_of(body: Node, text: str) -> Node:
+def find_article(body: Node, text: str) -> Node:
     """The innermost block that holds nearly all the sentences of `text`, with no more of the article beside it."""
     wanted, block = set(clauses(text)), body
 
@@ -214,7 +214,7 @@ def main_text(page: str) -> str:
     rescue_text(tree)
     text = extract()
     # The extractor knows boilerplate by English class names. What it leaves is mostly outside the article's block.
-    article = article_of(tree.body, text)
+    article = find_article(tree.body, text)
     if article == tree.body:
         return text
     heading, node = heading_before(tree.body, article), article
