@@ -35,7 +35,7 @@ from support import adapters, chat, chat_rows, epochs, estimate, parallel, tunin
 from support.adapters import Adapter
 from support.chat import Sample
 from support.chat_rows import Row, Rows
-from support.conversations import Example
+from support.conversations import Example, Notes
 from support.errors import UserError, plain_errors
 from support.markup import printable
 from support.model_files import StoredModel, read_adapter, read_weights
@@ -221,7 +221,7 @@ def near_copies(examples: list[Example]) -> np.ndarray:
 
 def read_rows(settings: Finetune, tokenizer: Tokenizer, seq_len: int, new_run: bool = True) -> Rows:
     """Read, deduplicated, split, and tokenized in the model's template."""
-    notes = chat_rows.Notes()
+    notes = Notes()
     examples = chat_rows.read_chats(settings.data, settings.weights, settings, notes)
     copies = near_copies(examples)
     chat_rows.note_near_copies(examples, copies, settings.drop_near_duplicates, notes)

@@ -80,7 +80,9 @@ class Run:
             self.folder, world, settings.keep_last, self.milestones, task.keep_best, progress.step
         )
         self.monitor = Monitor(self.folder, world, task.model.dtype, progress.step, task.steps, settings.tensorboard)
-        self.best_loss = world.run_on_rank0(lambda: run_folder.best_checkpoint(self.folder)[0])
+        self.best_loss = math.inf
+        if task.keep_best:
+            self.best_loss = world.run_on_rank0(lambda: run_folder.best_checkpoint(self.folder)[0])
         self.prompts = [task.encode_prompt(text)[-(task.model.shape.max_len // 2) :] for text in settings.prompts]
         self.signalled = False
         self.bad_steps = 0  # in a row
@@ -212,8 +214,10 @@ class Run:
             self.describe(folder, self.progress)
         print(f"wrote {target}")
         self.monitor.draw(now=True)
+        if not self.task.keep_best:
+            return
         loss, best = run_folder.best_checkpoint(self.folder)
-        if self.task.keep_best and best:
+        if best:
             print(f"the best validation loss, {loss:.4f}, is that of {best}")
 
 
